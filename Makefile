@@ -39,6 +39,7 @@ sites: env  ## rehearse in each site's shape, on a cluster of its own; LESSONS="
 	COURSE_HOME="$$PWD/.tools/sites$(DEBIAN)" SITES="$(SITES)" $(IN_DEBIAN) bash scripts/rehearse_sites.sh $(LESSONS)
 
 bench: tools
+	$(RUN) scripts.install all,dev,bench
 	for benchmark in benchmarks/[a-z]*.py; do $(BIN)/python "$$benchmark" || exit; done
 
 # It installs nothing. Without PYTHON=, it takes the course's own Python if there is one.

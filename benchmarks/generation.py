@@ -8,7 +8,7 @@ import transformers
 
 from course.assets.catalog import LANGUAGE_MODELS
 from course.assets.store import Store
-from course.workloads import devices, generate, texts
+from course.workloads import data, generate, runs
 
 PROMPTS = 64
 
@@ -16,12 +16,12 @@ PROMPTS = 64
 def main() -> None:
     (store := Store.at(None)).fetch("small")
     transformers.logging.disable_progress_bar()
-    torch.set_num_threads(cores := devices.allocated_cores())
-    model, tokenizer = generate.load(LANGUAGE_MODELS["small"], devices.use_gpu())
+    torch.set_num_threads(cores := runs.cores())
+    model, tokenizer = generate.load(LANGUAGE_MODELS["small"], torch.cuda.is_available())
     model.generation_config.suppress_tokens = [tokenizer.eos_token_id]  # so that every token that is counted is real
-    args = generate.parse_arguments([])
+    args = generate.parse_arguments(["--tokens=40", f"--data={store.reviews}", "--out=unused.csv"])
     # The first 3 to 10 words of reviews, so that the batch has padding in it.
-    prompts = [" ".join(text.split()[: 3 + n % 8]) for n, text in enumerate(texts.read(store.reviews)[::350][:PROMPTS])]
+    prompts = [" ".join(text.split()[: 3 + n % 8]) for n, (text,) in enumerate(data.read(args)[::350][:PROMPTS])]
     print(f"{len(prompts)} prompts, {args.tokens} new tokens each, {cores} threads, {model.dtype}")
 
     def timed(batch: int) -> tuple[float, list[tuple[str, str]]]:

@@ -11,9 +11,9 @@ import tempfile
 from pathlib import Path
 
 from course.assets.store import Store
-from course.workloads.runs import Run
+from course.workloads.saved import SavedRun
 
-ROUNDS, TARGET = 3, 0.85
+ROUNDS, TARGET = 3, 0.9
 STEPS = {"small": 60, "workshop": 4}
 
 
@@ -26,7 +26,7 @@ def pretrain(data: Path, size: str, ranks: int) -> dict[str, float]:
         workload += [f"--size={size}", f"--steps={STEPS[size]}"]
         subprocess.run([*torchrun, *workload], env=env, stdout=subprocess.DEVNULL, check=True)
         (folder,) = Path(out).iterdir()
-        return dict(Run(folder).record["metrics"])
+        return dict(SavedRun(folder).record["metrics"])
 
 
 def measure(data: Path, size: str) -> None:

@@ -1,10 +1,9 @@
 """How soon the sentiment workload reaches 80% held-out accuracy, beside the usual recipe, and where it ends up.
 
 Both have all the reviews, the same split, fp32 and the same threads. The clock covers making the vocabulary, tracing
-and training, and stands still during evaluation. With --to-the-end, the usual recipe is not stopped early.
+and training, and stands still during evaluation. Each runs until it reaches the goal, or for all of its epochs.
 """
 
-import math
 import os
 import subprocess
 import sys
@@ -21,17 +20,16 @@ import tensorflow as tf
 from keras import layers
 
 from course.assets.store import Store
-from course.workloads import allocation, saved, sentiment, texts, tf_devices
-from course.workloads.texts import Example
+from course.workloads import runs, saved, sentiment
+from course.workloads.sentiment import Example
 
 GOAL = 0.8
-PATIENCE = 15  # times the workload's time
 
 
 class Race(keras.callbacks.Callback):
-    def __init__(self, look_every: float, give_up: float = math.inf) -> None:
+    def __init__(self, look_every: float) -> None:
         super().__init__()
-        self.look_every, self.give_up, self.since = look_every, give_up, time.perf_counter()
+        self.look_every, self.since = look_every, time.perf_counter()
         self.seconds = self.accuracy = 0.0
 
     def run(self, network: Any, train: Any, held_out: Any, steps: int) -> None:
@@ -44,7 +42,7 @@ class Race(keras.callbacks.Callback):
         self.seconds, self.steps = self.seconds + lap, batch + 1
         right = [(self.model.predict_on_batch(ids)[:, 0] > 0) == (labels.numpy() > 0) for ids, labels in self.held_out]
         self.accuracy = float(sum(map(sum, right)) / sum(map(len, right)))
-        self.model.stop_training = self.accuracy >= GOAL or self.seconds >= self.give_up
+        self.model.stop_training = self.accuracy >= GOAL
         self.since = time.perf_counter()
 
     def __str__(self) -> str:
@@ -88,24 +86,22 @@ def main() -> None:
     (store := Store.at(None)).fetch("small")
     warnings.filterwarnings("ignore", ".*mask attached")  # nothing after the LSTM needs the mask
     keras.config.disable_interactive_logging()
-    tf_devices.use_gpu(cores := allocation.allocated_cores())
+    sentiment.use_gpu(cores := runs.cores())
     keras.utils.set_random_seed(0)
-    examples, _ = texts.read_labelled(store.reviews)
-    train, held_out = texts.split(examples, len(examples), 0, text=lambda example: example[0])
+    train, held_out, _ = sentiment.read_examples(sentiment.parse_arguments([f"--data={store.reviews}"]))
     print(f"{len(train):,} reviews to train on, {len(held_out):,} held out, {cores} threads, fp32")
 
     print("workload:    ", ours := workload(Race(look_every=0.5), train, held_out), flush=True)
-    give_up = math.inf if "--to-the-end" in sys.argv else PATIENCE * ours.seconds
-    print("usual recipe:", theirs := usual(Race(3 * ours.seconds, give_up), train, held_out))
+    print("usual recipe:", theirs := usual(Race(6 * ours.seconds), train, held_out))
     bound = "at least " if theirs.accuracy < GOAL else ""
     gain = f"{bound}{theirs.seconds / ours.seconds:.0f} times sooner" if ours.accuracy >= GOAL else "never"
     print(f"reaches {GOAL:.0%}:  {gain}  (target 10)", flush=True)
 
-    with tempfile.TemporaryDirectory() as runs:
+    with tempfile.TemporaryDirectory() as out:
         for size, target in (("small", 80), ("full", 87)):
-            command = ["course.workloads.sentiment", f"--data={store.reviews}", f"--out={runs}", f"--size={size}"]
+            command = ["course.workloads.sentiment", f"--data={store.reviews}", f"--out={out}", f"--size={size}"]
             subprocess.run([sys.executable, "-m", *command], check=True, stdout=subprocess.DEVNULL)
-            metrics = saved.find(Path(runs), "sentiment", "latest").record["metrics"]
+            metrics = saved.find(Path(out), ["sentiment"], "latest").record["metrics"]
             print(f"--size {size}: {metrics['accuracy']:.1%} after {metrics['train_seconds']} s  (target {target}%)")
 
 

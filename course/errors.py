@@ -1,5 +1,7 @@
 """The errors that users are meant to read."""
 
+STOPPED = 75  # the exit status of a job that has saved its work and asks for a requeue. It is EX_TEMPFAIL
+
 
 class CourseError(Exception):
     """Bad input or a missing prerequisite. The message names the cause and the fix."""
@@ -7,12 +9,6 @@ class CourseError(Exception):
     def _render_traceback_(self) -> list[str]:
         # IPython's hook. Our stack frames would only bury the message.
         return str(self).splitlines()
-
-
-class Stopped(CourseError):
-    """Slurm asked the job to stop, and its work so far is saved. A requeued job goes on from there."""
-
-    EXIT_STATUS = 75  # EX_TEMPFAIL: try again later
 
 
 class Unavailable(CourseError):

@@ -28,15 +28,15 @@ def library(folder: Path) -> Path:
 
 
 def project_files(workload: str) -> dict[str, str]:
-    """One workload as train.py, and all that it imports as support/, a name that cannot clash with ours."""
+    """One workload as train.py, and the files that it imports as support/. Only the names in them change."""
     main = PACKAGE / "workloads" / f"{workload}.py"
-    files = {"support/__init__.py": '"""What train.py imports."""\n'}
-    for source in _with_imports([main]):
-        name = "train.py" if source == main else f"support/{source.relative_to(PACKAGE)}"
-        text = source.read_text("utf-8").replace(f"-m course.workloads.{workload}", "train.py")
-        text = text.replace("`course fetch --size SIZE`", "`hf download MODEL`")
-        files[name] = re.sub(r"(?<![\w.])course(?=\.\w| import )", "support", text)
-    return files
+    sources = [source for source in _with_imports([main]) if source.name != "__init__.py"]
+    return {
+        "train.py" if source == main else f"support/{source.name}": source.read_text("utf-8")
+        .replace(f"-m course.workloads.{workload}", "train.py")
+        .replace("from course.workloads", "from support")
+        for source in sources
+    }
 
 
 def _with_imports(sources: Iterable[Path]) -> set[Path]:

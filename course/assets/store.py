@@ -9,7 +9,7 @@ from typing import Self
 
 import platformdirs
 
-from course.assets import reviews
+from course.assets import digits, reviews
 from course.assets.catalog import LANGUAGE_MODELS, valid_size
 from course.assets.hub import Say, download, drop_damaged
 from course.errors import CourseError, Unavailable
@@ -77,6 +77,13 @@ class Store:
         if failures:
             again = "Run `course fetch` again on a machine with internet access. The files that are complete are kept."
             raise Unavailable("\n".join([*failures, again]))
+
+    def fetch_digits(self, say: Say = print) -> Path:
+        """The folder of MNIST's digits, which is downloaded unless it is there."""
+        if not (folder := self.root / "mnist" / "digits").exists():
+            with _filling(self.root, _OTHER_CACHE):
+                digits.download(folder, say)
+        return folder
 
     def fetch_model(self, name: str, say: Say = print) -> Path:
         """Download a model of the user's choice, and return the cache that it is in.

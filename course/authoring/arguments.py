@@ -1,14 +1,18 @@
 """Give the arguments that a fake program got to the parser of the real one."""
 
 import argparse
+import ast
 import io
 import itertools
 import os
 import re
 import shlex
-from contextlib import redirect_stderr, redirect_stdout
-from importlib import import_module
+import sys
+from collections.abc import Callable
+from contextlib import redirect_stderr, redirect_stdout, suppress
+from functools import cache
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 from course import shell
@@ -19,6 +23,7 @@ from course.slurm import options
 from course.slurm.script import Script, parse
 
 WORKLOAD = re.compile(r"course\.workloads\.(\w+)")
+_WITHOUT_FRAMEWORK = re.compile(r"course\.(assets\.catalog|workloads\.(data|runs|inference))\b")
 
 
 def workload_name(call: Call) -> str | None:
@@ -26,27 +31,50 @@ def workload_name(call: Call) -> str | None:
     return next((found[1] for word in call.args if (found := WORKLOAD.fullmatch(word))), None)
 
 
+@cache
+def parser_of(module: str) -> Callable[[list[str]], argparse.Namespace] | None:
+    """A workload's `parse_arguments`. The file is run only down to that function, and without its framework."""
+    if not (spec := find_spec(module)) or not spec.origin:
+        return None
+    names: dict[str, Any] = {"__name__": module}
+    tree = ast.parse(Path(spec.origin).read_text("utf-8"))
+    names["__doc__"] = ast.get_docstring(tree)
+    for statement in tree.body:
+        if isinstance(statement, ast.Import | ast.ImportFrom):
+            package = f"{statement.module}." if isinstance(statement, ast.ImportFrom) else ""
+            statement.names = [alias for alias in statement.names if _is_light(package + alias.name)]
+            if not statement.names:
+                continue
+        with suppress(NameError):  # a constant that needs the framework
+            exec(compile(ast.Module([statement], []), spec.origin, "exec"), names)
+        if "parse_arguments" in names:
+            break
+    return names.get("parse_arguments")
+
+
+def _is_light(name: str) -> bool:
+    return name.partition(".")[0] in sys.stdlib_module_names or bool(_WITHOUT_FRAMEWORK.match(name))
+
+
 def of_workload(call: Call) -> argparse.Namespace:
-    """A workload's options, as it would read them. They are empty for one whose parser needs its framework."""
+    """A workload's options, as it would read them."""
     name = workload_name(call)
     at = call.args.index(module := f"course.workloads.{name}")
     flag, words = call.args[at - 1] if at else "", call.args[at + 1 :]
     if call.program.name != "torchrun" and not re.fullmatch(r"-\w*m", flag):
         raise Wrong(f"Python would look for a file named {module}. A module is started with -m.")
-    if not find_spec(module):
+    if not (parse_arguments := parser_of(module)):
         raise Wrong(f"There is no module {module}. Check its spelling.")
     if any(word.startswith("$") for word in words):
         raise Wrong("The workload got a variable's name, not its value. Single quotes stop it from expanding.")
     halves = {value.partition(" ")[0] for value in call.env.values() if value.startswith("/") and " " in value}
     if halves & {word.partition("=")[2] or word for word in words}:
         raise Wrong("In a dry run, a path with a space in it was split in two. Put variables in double quotes.")
-    if not find_spec(f"course.workloads.options.{name}"):
-        return argparse.Namespace()
-    parser, said, own = import_module(f"course.workloads.options.{name}"), io.StringIO(), dict(os.environ)
+    said, own = io.StringIO(), dict(os.environ)
     try:
         shell.adopt(call.env)  # some options take their default from a variable
         with redirect_stderr(said), redirect_stdout(io.StringIO()):
-            parsed: argparse.Namespace = parser.parse(words)
+            parsed = parse_arguments(words)
     except SystemExit:
         error = said.getvalue().partition(": error: ")[2].strip() or "it would only print its help"
         if "%a" in words or "%j" in words:

@@ -10,7 +10,7 @@ from typing import Any
 from course.errors import CourseError
 from course.files import require_format
 from course.runner import results
-from course.workloads import runs
+from course.workloads import saved
 
 Row = dict[str, Any]
 
@@ -48,7 +48,7 @@ def _run(path: Path) -> Row:
         record = json.loads(path.read_bytes())
         if not isinstance(record, dict):
             raise ValueError('it should be an object, as in {"settings": {...}, "metrics": {...}}')
-        require_format(record.get("format", runs.FORMAT), runs.FORMAT, path)
+        require_format(record.get("format", saved.FORMAT), saved.FORMAT, path)
         data = record.get("data")
         about = {"workload": record.get("workload"), "data": data.get("file") if isinstance(data, dict) else None}
         parameters = {name: value for name, value in about.items() if value} | _flat(record.get("settings"))

@@ -15,7 +15,7 @@ import psutil
 from course import clusters
 from course.batch import snapshots
 from course.credentials import envfile, tokens
-from course.errors import CourseError, Stopped
+from course.errors import STOPPED, CourseError
 from course.runner import engine, kernels, logs, notebooks, results
 from course.runner.signals import Relay
 from course.slurm import usage
@@ -71,7 +71,7 @@ def run(
         return int(outcome.failure is not None)
     if job:
         job.go_on(relay.received)
-    return Stopped.EXIT_STATUS
+    return STOPPED
 
 
 class _ThisJob:

@@ -90,16 +90,17 @@ def solution(exercise: Annotated[str, typer.Argument(help="Its id, such as 05.pa
 
 def new(
     folder: Annotated[Path, typer.Argument(help="A new or empty folder.")],
-    workload: Annotated[str, typer.Option(help="finetune (PyTorch) or sentiment (TensorFlow).")] = "finetune",
+    workload: Annotated[str, typer.Option(help="loop, classify, finetune, chat, elmo or sentiment.")] = "loop",
     site: SiteOption = None,
     account: Account = None,
+    qos: Annotated[str | None, typer.Option(help="A QOS for the job script. The course's own is not used.")] = None,
 ) -> None:
     """Start a project of your own: a workload, a job script and an environment that need no gpucourse."""
     from course import project
     from course.workspace import chosen_site
 
     profile = chosen_site(site, account)[1]
-    project.create(folder, workload.lower(), profile)
+    project.create(folder, workload.lower(), profile, qos)
     typer.echo(f"{folder} is a project for {profile.title}. Its README.md says how to run it.")
 
 

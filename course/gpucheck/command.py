@@ -17,7 +17,7 @@ from course.gpucheck import report
 from course.gpucheck.checks import CHECKS, chosen
 from course.gpucheck.model import Check, Machine, Result
 from course.gpucheck.processes import Runner
-from course.workloads.console import between
+from course.workloads.runs import between
 
 CHECK_SHARE = 1 / 4  # of the time limit, so that one check that hangs leaves time for the others
 

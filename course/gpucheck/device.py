@@ -1,5 +1,6 @@
 """Checks that need only PyTorch: the hardware, arithmetic, communication between ranks, and the usage sampler."""
 
+import argparse
 import multiprocessing
 import os
 import platform
@@ -17,7 +18,8 @@ from torch.nn import functional
 
 from course.files import read_records
 from course.gpucheck.model import Failed, Figures, Machine, Skipped, require
-from course.workloads import devices
+from course.workloads import runs
+from course.workloads.ranks import Ranks
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 # Of the error's norm, relative to the exact result's. Each is several times what rounding causes.
@@ -27,7 +29,7 @@ TOLERANCES = {"fp32": 1e-3, "bf16": 3e-2, "fp16": 5e-3}
 def hardware(machine: Machine, figures: Figures) -> str:
     figures |= {
         "system": f"{platform.system()} {platform.machine()}",
-        "cores": devices.allocated_cores(),
+        "cores": runs.cores(),
         "torch": str(torch.__version__),
         "cuda": torch.version.cuda,
         "rocm": torch.version.hip,
@@ -136,10 +138,11 @@ def collectives(machine: Machine, figures: Figures) -> str:
 
 def usage(machine: Machine, figures: Figures) -> str:
     """The sampler must see a device that is kept busy."""
-    path, wanted = machine.folder / "usage.jsonl", 4 if machine.gpu else 1
+    run = runs.Run("usage", argparse.Namespace(out=machine.folder, seed=0))
+    path, wanted = run.folder / "usage.jsonl", 4 if machine.gpu else 1
     width = 4096 if machine.gpu else 128
     matrix, deadline = torch.randn(width, width, device=machine.device), time.monotonic() + 20
-    with devices.sampling_usage(path, machine.gpu):
+    with run.recording(Ranks().gpu_id):
         while len(read_records(path)) < wanted and time.monotonic() < deadline:
             _seconds(machine, lambda: matrix @ matrix, 20)
     figures["samples"] = read_records(path)

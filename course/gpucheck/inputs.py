@@ -3,6 +3,7 @@
 import itertools
 import json
 import random
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -81,11 +82,25 @@ def trained_tokenizer(texts: list[str], most: int) -> Any:
     return transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token=END)
 
 
+def write_images(folder: Path) -> None:
+    """Noise in which one colour is brighter than the others, as PPM files."""
+    chance = random.Random(0)
+    for bright, label in enumerate(("red", "green", "blue")):
+        (folder / label).mkdir(parents=True, exist_ok=True)
+        for number in range(40):
+            pixels = bytes(chance.randrange(128) + 120 * (at % 3 == bright) for at in range(3 * 16 * 16))
+            (folder / label / f"{number}.ppm").write_bytes(b"P6 16 16 255\n" + pixels)
+
+
 def make(machine: Machine, figures: Figures) -> str:
     texts = made_up_texts(10_000, 3000) if machine.gpu else made_up_texts(200, 100)
     prompts = [" ".join(text.split()[: 1 + at % 20]) for at, text in enumerate(texts[: 256 if machine.gpu else 8])]
     for name, rows in (("texts", texts), ("prompts", prompts)):
         (machine.folder / f"{name}.jsonl").write_text("".join(json.dumps({"text": row}) + "\n" for row in rows))
+    halves = ({"user": text[:100], "assistant": text[100:]} for text in texts[:1000])
+    chats = ({"messages": [{"role": role, "content": text} for role, text in turns.items()]} for turns in halves)
+    (machine.folder / "chats.jsonl").write_text("".join(json.dumps(chat) + "\n" for chat in chats))
+    write_images(machine.folder / "images")
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(config("gpt2", machine.gpu))
     model.save_pretrained(machine.folder / "gpt2")

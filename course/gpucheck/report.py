@@ -20,7 +20,7 @@ from course.gpucheck.model import Result
 
 FORMAT = 1
 LONGEST_LINE = 500
-PACKAGES = ("gpucourse", "torch", "transformers", "tokenizers", "accelerate", "peft", "numpy")
+PACKAGES = ("gpucourse", "torch", "transformers", "tokenizers", "peft", "numpy")
 
 _PATH = re.compile(r"""(?<![\w.>])(?:~|\.{1,2})?/[^\s"']+""")
 _QUOTED_PATH = re.compile(r"""(?<=["'])/[^"'\n]+(?=["'])""")

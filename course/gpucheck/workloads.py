@@ -13,12 +13,12 @@ from unittest import mock
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from course.errors import Stopped
+from course.errors import STOPPED
 from course.files import read_records
 from course.gpucheck.device import DTYPES
 from course.gpucheck.model import Figures, Machine, Skipped, require
-from course.memory.sizes import to_bytes, written
-from course.workloads.runs import Run
+from course.memory.sizes import written
+from course.workloads.saved import SavedRun
 
 # Each workload's options on a GPU, and on the CPU. On a GPU, the models are GPT-2 and BERT-base.
 OPTIONS = {
@@ -30,11 +30,14 @@ OPTIONS = {
         "--size full --batch 64 --steps 100 --rate 2e-4 --dropout 0 --held-out 500",
         "--size small --width 64 --layers 1 --batch 16 --short 32 --long 64 --steps 40 --rate 5e-3 --held-out 20",
     ),
+    "loop": ("--steps 200", "--steps 30"),
+    "classify": ("--steps 200", "--steps 30 --batch 16"),
+    "chat": ("--batch 16 --steps 30 --rate 2e-3 --held-out 32", "--batch 8 --steps 6 --rate 2e-2 --held-out 8"),
+    "elmo": ("--size workshop --steps 60", "--size small --width 16 --hidden 16 --batch 8 --steps 20 --held-out 5"),
     "generate": ("--tokens 40", "--tokens 8"),
     "footprint": ("--batch 8 --length 512", "--batch 4 --length 64"),
 }
-SMALL_GPU = ("5GB", "10MB")  # too little for finetune's whole batch
-CONTEXT_BYTES = 512 << 20  # of a real GPU's memory, PyTorch's allocator never gets about this much
+SMALL_GPU = "4GB"  # too little for finetune's whole batch
 # Two runs that should learn the same may end this far apart, as a share of the fall in the loss.
 LOSS_TOLERANCE = 0.25
 
@@ -51,16 +54,36 @@ def finetune_lora(machine: Machine, figures: Figures) -> str:
     return _train(machine, figures, "finetune", "lora", *_model(machine), "--lora=8", "--rate=2e-3")
 
 
+def loop(machine: Machine, figures: Figures, variant: str = "plain") -> str:
+    return _train(machine, figures, "loop", variant)
+
+
+def elmo(machine: Machine, figures: Figures, variant: str = "plain") -> str:
+    return _train(machine, figures, "elmo", variant)
+
+
+def chat(machine: Machine, figures: Figures, variant: str = "plain") -> str:
+    return _train(machine, figures, "chat", variant, *_model(machine), *(["--shard"] if variant == "torchrun" else []))
+
+
+def classify(machine: Machine, figures: Figures) -> str:
+    _command(machine, figures, "classify", *_data(machine, "classify"), f"--out={machine.folder / 'classify'}")
+    figures |= _newest(machine.folder / "classify").record["metrics"]
+    require(figures["accuracy"] > 0.9, f"Only {figures['accuracy']:.0%} of the held-out images got the right label.")
+    return f"{figures['accuracy']:.0%} right, {figures['examples_per_second']:,} images/s"
+
+
 def finetune_small_gpu(machine: Machine, figures: Figures) -> str:
-    """The plan that finetune makes for a small GPU must run in that much memory."""
-    limit = SMALL_GPU[0 if machine.gpu else 1]
-    if machine.gpu:
-        share = (to_bytes(limit) - CONTEXT_BYTES) / machine.hardware["gpus"][0]["memory_bytes"]
-        torch.cuda.set_per_process_memory_fraction(min(1.0, share))
-    summary = _train(machine, figures, "finetune", "small-gpu", *_model(machine), f"--gpu-memory={limit}")
-    setup = figures["setup"]
-    require(setup["accumulation"] > 1 or setup["checkpointing"], f"The step was not changed to fit in {limit}.")
-    return f"{summary}, in {setup['accumulation']} passes"
+    """After running out of memory, finetune must split its batch and learn the same."""
+
+    def small_cpu(module: torch.nn.Module, inputs: Any) -> None:  # a CPU has no limit to set
+        if not machine.gpu and inputs and len(inputs[0]) > 4:
+            raise torch.OutOfMemoryError
+
+    with torch.nn.modules.module.register_module_forward_pre_hook(small_cpu):
+        summary = _train(machine, figures, "finetune", "small-gpu", *_model(machine), f"--gpu-memory={SMALL_GPU}")
+    require("pass_rows" in figures, f"The whole batch ran at once in {SMALL_GPU}, so the limit had no effect.")
+    return f"{summary}, in passes of {figures['pass_rows']} rows"
 
 
 def finetune_stop(machine: Machine, figures: Figures) -> str:
@@ -72,8 +95,8 @@ def finetune_stop(machine: Machine, figures: Figures) -> str:
             signal.raise_signal(signal.SIGUSR1)
 
     with register_optimizer_step_post_hook(warn):
-        options = (*_data(machine), *_model(machine), f"--out={out}")
-        _command(machine, figures, "finetune", *options, status=Stopped.EXIT_STATUS)
+        options = (*_data(machine, "finetune"), *_model(machine), f"--out={out}")
+        _command(machine, figures, "finetune", *options, status=STOPPED)
     saved = [path.name for path in _newest(out).folder.glob("checkpoint-*")]
     require(saved, "It stopped without a checkpoint.")
     return f"saved {saved[0]}"
@@ -117,12 +140,12 @@ def footprint(machine: Machine, figures: Figures) -> str:
 def _train(machine: Machine, figures: Figures, workload: str, variant: str, *options: str) -> str:
     """The model must learn. Every variant but LoRA must learn about as much as the plain run did."""
     precision, out = _precision(machine, variant), machine.folder / f"{workload}-{variant}"
-    _command(machine, figures, workload, *_data(machine), f"--out={out}", *options, precision=precision)
+    _command(machine, figures, workload, *_data(machine, workload), f"--out={out}", *options, precision=precision)
     if os.environ.get("RANK", os.environ.get("SLURM_PROCID", "0")) != "0":
         return ""
     run = _newest(out)
     record = run.record
-    figures |= {name: record[name] for name in ("precision", "world_size", "setup", "resumed_at") if name in record}
+    figures |= {name: record[name] for name in ("precision", "world_size", "pass_rows", "resumed_at") if name in record}
     figures |= record["metrics"] | {"gpu_busy_percent": [sample["gpu"] for sample in run.usage]}
     require(record["status"] == "completed", f"The run's status is {record['status']}.")
     require(record["precision"] == precision, f"The run was in {record['precision']}, and should be in {precision}.")
@@ -137,7 +160,8 @@ def _train(machine: Machine, figures: Figures, workload: str, variant: str, *opt
         require(close, f"The held-out loss ended at {after:.3f}, and at {plain:.3f} in the check {workload}.")
     if variant != "plain":
         shutil.rmtree(run.folder / "model")  # to save disk space
-    return f"{precision}, loss {before:.2f} to {after:.2f}, {figures['tokens_per_second']:,} tokens/s"
+    unit = "examples" if workload == "loop" else "tokens"
+    return f"{precision}, loss {before:.2f} to {after:.2f}, {figures[f'{unit}_per_second']:,} {unit}/s"
 
 
 def _command(
@@ -147,7 +171,7 @@ def _command(
     wanted, seen = (machine.device, DTYPES[precision or machine.precision]), set()
 
     def note(module: torch.nn.Module, inputs: Any, output: Any) -> None:
-        if type(output) is torch.Tensor:  # not the fake tensors with which memory is planned
+        if type(output) is torch.Tensor:  # not the fake tensors with which footprint predicts
             seen.add((output.device.type, output.dtype))
         if wanted in seen:
             hook.remove()
@@ -176,13 +200,14 @@ def _precision(machine: Machine, variant: str) -> str:
     return "fp16"
 
 
-def _data(machine: Machine) -> list[str]:
-    return [f"--data={machine.folder / 'texts.jsonl'}"]
+def _data(machine: Machine, workload: str) -> list[str]:
+    name = {"chat": "chats.jsonl", "classify": "images"}.get(workload, "texts.jsonl")
+    return [] if workload == "loop" else [f"--data={machine.folder / name}"]
 
 
 def _model(machine: Machine) -> list[str]:
     return [f"--model={machine.folder / 'gpt2'}"]
 
 
-def _newest(out: Path) -> Run:
-    return Run(max(out.glob("*/run.json"), key=lambda path: path.stat().st_mtime_ns).parent)
+def _newest(out: Path) -> SavedRun:
+    return SavedRun(max(out.glob("*/run.json"), key=lambda path: path.stat().st_mtime_ns).parent)

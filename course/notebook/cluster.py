@@ -18,7 +18,7 @@ from course.slurm import submission
 from course.slurm.job import Job
 from course.slurm.script import parse
 from course.software import optional
-from course.workloads.runs import Run
+from course.workloads.saved import SavedRun
 from course.workspace import Workspace
 
 STILL_POSSIBLE = "You can still read the lesson and do its exercises. Skip the cells that talk to the cluster."
@@ -111,11 +111,11 @@ def submit(script: str, name: str = "job.sh", args: Sequence[str] = (), *, again
     return submission.submit(slurm, script, Path(name), words, again, options)
 
 
-def run_so_far(job: Job) -> Run | None:
-    return Run.of_job(clusters.nearest_workspace().runs, job.id)
+def run_so_far(job: Job) -> SavedRun | None:
+    return SavedRun.of_job(clusters.nearest_workspace().runs, job.id)
 
 
-def results(job: Job) -> Run:
+def results(job: Job) -> SavedRun:
     """Wait for a workload's job to end, and return the run that it wrote."""
     if not job.poll().ended:
         print(f"Waiting for job {job.id}. Interrupting this cell does not stop the job.")

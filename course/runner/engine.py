@@ -22,7 +22,7 @@ from nbformat import NotebookNode
 from nbformat.v4 import output_from_msg
 
 from course.credentials.tokens import mask
-from course.errors import CourseError, Stopped
+from course.errors import STOPPED, CourseError
 from course.runner import conversion, inside, kernels, logs, notebooks, outputs, parameters, results
 from course.runner.inside import MODULE
 from course.runner.record import SAVE_SECONDS, Record
@@ -256,8 +256,8 @@ def _run(client: _Client, cwd: Path, deadline: float | None, signals: list[signa
         remark = f"Cell {client.current + 1} ended the notebook, with exit status 0."
     except CellExecutionError as error:
         # A notebook that does without the course says the same with sys.exit(75).
-        exited = (error.ename, error.evalue) == ("SystemExit", str(Stopped.EXIT_STATUS))
-        resumable = exited or error.ename == Stopped.__name__
+        exited = (error.ename, error.evalue) == ("SystemExit", str(STOPPED))
+        resumable = exited or error.ename == "Stopped"  # which the workloads raise
         cause = "saved its work and stopped." if resumable else f"raised {error.ename}: {error.evalue}"
     except CellTimeoutError:
         cause = f"had not finished at the deadline of {deadline:g} s."

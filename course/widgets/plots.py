@@ -5,10 +5,10 @@ import io
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from course.workloads.runs import Run
+from course.workloads.saved import SavedRun
 
 
-def training_figure(run: Run) -> Figure:
+def training_figure(run: SavedRun) -> Figure:
     # Not pyplot, whose global state must not be touched from the panel's thread.
     figure = Figure(figsize=(9, 2.8), layout="constrained")
     loss, busy = figure.subplots(1, 2)
@@ -40,7 +40,7 @@ def _latest_attempt(points: list[tuple[float, float]]) -> list[tuple[float, floa
     return kept
 
 
-def training_png(run: Run) -> bytes:
+def training_png(run: SavedRun) -> bytes:
     image = io.BytesIO()
     training_figure(run).savefig(image, format="png", dpi=100)
     return image.getvalue()

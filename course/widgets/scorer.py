@@ -16,7 +16,7 @@ from course.clusters import nearest_workspace
 from course.errors import CourseError
 from course.widgets import interactive
 from course.workloads import saved
-from course.workloads.runs import Run
+from course.workloads.saved import SavedRun
 
 EXAMPLE = "A wonderful film, and I loved it."
 
@@ -28,7 +28,7 @@ def scorer(run: str | int | Path = "latest") -> None:
 
     In a notebook that runs unattended, it prints the score of an example.
     """
-    found = saved.find(nearest_workspace().runs, "sentiment", str(run))
+    found = saved.find(nearest_workspace().runs, ["sentiment"], str(run))
     while _open:  # each holds a process with TensorFlow in it
         _open.pop().close()
     print(f"$ python -m course.workloads.score --run {found.folder.name.removeprefix('sentiment-')} --json", flush=True)
@@ -44,7 +44,7 @@ def scorer(run: str | int | Path = "latest") -> None:
 class Scorer:
     """The model is in a process of its own, since TensorFlow and PyTorch do not share one well."""
 
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: SavedRun) -> None:
         self.labels = run.record["labels"]
         self._log = tempfile.TemporaryFile("w+", errors="replace")  # noqa: SIM115  (until `close`)
         # It ends when its input does, and so with the kernel. In its own session, the stop button cannot reach it.

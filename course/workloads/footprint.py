@@ -10,18 +10,31 @@ import gc
 import sys
 import time
 from dataclasses import asdict, replace
-from pathlib import Path
 from typing import Any
 
 import torch
 
 from course import memory
 from course.assets.catalog import LANGUAGE_MODELS
+from course.errors import CourseError
 from course.memory import configs, steps
 from course.memory.sizes import written
-from course.workloads import console, devices, runs
+from course.workloads import runs
+from course.workloads.ranks import Ranks
+from course.workloads.runs import Run
 
 SHAPES = {"small": (8, 128), "workshop": (16, 512), "full": (8, 512)}
+
+
+def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
+    parser = runs.parser(__doc__, checkpoints=False)
+    parser.add_argument("--size", choices=SHAPES, default="small", help="gives the defaults of what follows")
+    parser.add_argument("--model", help="a name on the hub, a folder or a config.json")
+    parser.add_argument("--batch", type=int, help="sequences in a step")
+    parser.add_argument("--length", type=int, help="tokens in a sequence")
+    size = parser.parse_args(argv).size
+    parser.set_defaults(model=LANGUAGE_MODELS[size], batch=SHAPES[size][0], length=SHAPES[size][1])
+    return parser.parse_args(argv)
 
 
 def fixes(plain: memory.Setup, half: str) -> dict[str, memory.Setup]:
@@ -52,16 +65,14 @@ def trial(config: Any, setup: memory.Setup, gpu: bool) -> tuple[memory.Report, f
     return report, seconds
 
 
-def footprint(args: argparse.Namespace) -> runs.Run:
-    gpu = devices.use_gpu()
-    torch.set_num_threads(devices.allocated_cores())
+def footprint(args: argparse.Namespace) -> Run:
+    gpu = (ranks := Ranks()).gpu
     config, plain = configs.load(args.model), memory.Setup(args.batch, args.length)
-    settings = {"model": args.model, "batch": args.batch, "length": args.length}
-    run = runs.Run.create(args.out, "footprint", lambda earlier: earlier.get("settings") == settings)
+    run = Run("footprint", args)
     predictor_device = "cuda" if gpu else "cpu"
     print(f"{args.model}: {plain}\n\n{'':<24}{'peak':>10}{'predicted':>12}  a step takes", flush=True)
     reports, times = {}, {}
-    for name, setup in fixes(plain, devices.precision(gpu) if gpu else "bf16").items():
+    for name, setup in fixes(plain, ranks.precision if gpu else "bf16").items():
         report = predicted = memory.predict(config, setup, predictor_device)
         if not gpu and setup.precision != "fp32":
             note = "(predicted only: most CPUs are very slow in 16 bits)"
@@ -74,21 +85,16 @@ def footprint(args: argparse.Namespace) -> runs.Run:
             gc.collect()
         reports[name] = asdict(report)
         print(f"{name:<24}{written(report.peak_bytes):>10}{written(predicted.peak_bytes):>12}  {note}", flush=True)
-    record = {"workload": "footprint", "status": "completed", "settings": settings, "reports": reports}
-    run.save_record(runs.provenance("torch", "transformers") | record | {"metrics": {"step_seconds": times}})
+    run.update(status="completed", reports=reports, metrics={"step_seconds": times})
     return run
 
 
 def main(argv: list[str] | None = None) -> int:
-    parser = console.parser(__doc__)
-    parser.add_argument("--out", type=Path, required=True, help="the folder in which the run's own is made")
-    parser.add_argument("--size", choices=SHAPES, default="small", help="gives the defaults of what follows")
-    parser.add_argument("--model", help="a name on the hub, a folder or a config.json")
-    parser.add_argument("--batch", type=int, help="sequences in a step")
-    parser.add_argument("--length", type=int, help="tokens in a sequence")
-    size = parser.parse_args(argv).size
-    parser.set_defaults(model=LANGUAGE_MODELS[size], batch=SHAPES[size][0], length=SHAPES[size][1])
-    return console.exit_status("footprint", lambda: footprint(parser.parse_args(argv)))
+    try:
+        return runs.exit_status(lambda: footprint(parse_arguments(argv)))
+    except CourseError as error:  # from course.memory
+        print(error, file=sys.stderr)
+        return 2
 
 
 if __name__ == "__main__":

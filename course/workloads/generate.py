@@ -1,10 +1,10 @@
-"""Continue texts with the language model of a fine-tuning run.
+"""Continue texts with the model of a finetune run, or talk to that of a chat run.
 
     python -m course.workloads.generate --run latest "The worst thing about"
     python -m course.workloads.generate --run 1234
     python -m course.workloads.generate --run 1234 --data prompts.txt --out written.csv [--shard K --shards N]
 
-The second gives a prompt. The third goes on where it stopped, if it is run again.
+The second asks you for texts. If the third is run again, it continues where it stopped.
 """
 
 import argparse
@@ -19,8 +19,8 @@ import transformers
 from transformers import AutoModelForCausalLM, AutoTokenizer, LogitsProcessor, LogitsProcessorList
 
 from course.errors import CourseError
-from course.workloads import console, devices, inference, saved, shards
-from course.workloads.options import generate as options
+from course.workloads import inference, runs, saved, shards
+from course.workloads.runs import between
 
 COLUMNS = ("continuation", "note")
 TOP_K = 20  # sampling chooses among this many of the likeliest tokens
@@ -28,12 +28,17 @@ MEAN_PADDED = 64  # tokens of prompt in one call, for each text of the batch
 
 
 def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
-    return options.parse(argv, __doc__)
+    parser = inference.parser(__doc__, batch=64)
+    parser.add_argument("--tokens", type=between(1), help="the most to add to each text: 40, or 200 in a chat")
+    parser.add_argument("--temperature", type=between(0.0, 100), default=0, help="0 always takes the likeliest token")
+    parser.add_argument("--seed", type=between(0, 2**31), default=0)
+    return inference.parse(parser, argv)
 
 
 def load(folder: Path | str, gpu: bool) -> tuple[Any, Any]:
     # With no optimizer to feed, the weights themselves can be in 16 bits. Attention is fused where the model allows.
-    dtype = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}[devices.precision(gpu)]
+    half = torch.bfloat16 if gpu and torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
+    dtype = half if gpu else torch.float32
     try:
         model = AutoModelForCausalLM.from_pretrained(
             folder, dtype=dtype, local_files_only=True, trust_remote_code=False
@@ -63,14 +68,20 @@ class Sampler(LogitsProcessor):
 
 @torch.inference_mode()
 def continuations(
-    model: Any, tokenizer: Any, prompts: list[str], tokens: int, temperature: float = 0, seeds: Sequence[str] = ()
+    model: Any,
+    tokenizer: Any,
+    prompts: list[str],
+    tokens: int,
+    temperature: float = 0,
+    seeds: Sequence[str] = (),
+    templated: bool = False,
 ) -> list[tuple[str, str]]:
     """What the model adds to each prompt, and a note if it could not read the whole. Sampling needs a seed for each."""
     longest = getattr(model.config, "max_position_embeddings", 2048) - tokens
     if longest < 1:
         raise CourseError(f"--tokens is {tokens}, but this model takes {longest + tokens}, the prompt included.")
     ends = [prompt[-100 * longest :] for prompt in prompts]  # far more than fits
-    whole = tokenizer(ends, verbose=False)["input_ids"]
+    whole = tokenizer(ends, verbose=False, add_special_tokens=not templated)["input_ids"]
     # To the model, the end of one text is the start of another, which is what an empty prompt asks for.
     rows = [ids[-longest:] or [tokenizer.eos_token_id] for ids in whole]
     added: dict[int, str] = {}
@@ -105,17 +116,35 @@ def _groups(lengths: list[int]) -> list[list[int]]:
 
 
 def generate(args: argparse.Namespace) -> None:
-    run = saved.find(args.runs, "finetune", args.run)
+    run = saved.find(args.runs, ("finetune", "chat"), args.run)
+    is_chat = run.record["workload"] == "chat"
+    args.tokens = args.tokens or (200 if is_chat else 40)
+    # Only what a person types is one conversation. Each argument, piped line or row begins a new one.
+    remembers, history = is_chat and not (args.text or args.data) and sys.stdin.isatty(), list[dict[str, str]]()
 
     def start() -> shards.Answer:
-        torch.set_num_threads(devices.allocated_cores())
-        model, tokenizer = load(run.folder / "model", devices.use_gpu())
-        return lambda prompts, numbers: continuations(
-            model, tokenizer, prompts, args.tokens, args.temperature, [f"{args.seed} {number}" for number in numbers]
-        )
+        torch.set_num_threads(runs.cores())
+        gpu = runs.use_gpu("torch", torch.cuda.get_device_name() if torch.cuda.is_available() else None)
+        model, tokenizer = load(run.folder / "model", gpu)
+
+        def answer(texts: list[str], numbers: list[int]) -> list[tuple[str, str]]:
+            seeds, chats = (
+                [f"{args.seed} {x}" for x in numbers],
+                [[*history, {"role": "user", "content": x}] for x in texts],
+            )
+            prompts = (
+                tokenizer.apply_chat_template(chats, tokenize=False, add_generation_prompt=True) if is_chat else texts
+            )
+            found = continuations(model, tokenizer, prompts, args.tokens, args.temperature, seeds, is_chat)
+            if remembers:
+                history[:] = [*chats[0], {"role": "assistant", "content": found[0][0]}]
+            return found
+
+        return answer
 
     def show(text: str, continuation: str, note: str) -> str:
-        return " ".join((text[-200:] + continuation).split()) + (f"  ({note})" if note else "")
+        written = continuation.strip() if is_chat else " ".join((text[-200:] + continuation).split())
+        return written + (f"  ({note})" if note else "")
 
     settings = {name: getattr(args, name) for name in ("tokens", "temperature", "seed")}
     inference.serve(args, run, start, COLUMNS, show, settings)
@@ -123,7 +152,7 @@ def generate(args: argparse.Namespace) -> None:
 
 def main(argv: list[str] | None = None) -> int:
     transformers.logging.disable_progress_bar()
-    return console.exit_status("generate", lambda: generate(parse_arguments(argv)))
+    return inference.exit_status(lambda: generate(parse_arguments(argv)))
 
 
 if __name__ == "__main__":

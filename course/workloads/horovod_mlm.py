@@ -27,6 +27,16 @@ BATCH = 16  # for each rank
 UNKNOWN, MASK = 1, WORDS
 
 
+def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("--steps", type=int, default=24)
+    args = parser.parse_args(argv)
+    if args.steps < 1:
+        parser.error("--steps must be at least 1")
+    return args
+
+
 def refuse(message: str) -> NoReturn:
     print(f"horovod_mlm: {message}", file=sys.stderr)
     sys.exit(2)
@@ -65,13 +75,7 @@ def masked_loss(model: Any, ids: Any) -> Any:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("data", type=Path)
-    parser.add_argument("--steps", type=int, default=24)
-    args = parser.parse_args()
-    if args.steps < 1:
-        parser.error("--steps must be at least 1")
-
+    args = parse_arguments(None)
     hvd.init()  # 1. Meet the other ranks. MPI knows where they are.
     if hvd.size() != (tasks := int(os.environ.get("SLURM_STEP_NUM_TASKS", hvd.size()))):
         refuse(

@@ -11,17 +11,18 @@ from pathlib import Path
 from typing import Any
 
 from course.errors import CourseError
-from course.workloads import console, shards, tables, texts
-from course.workloads.runs import Run
+from course.workloads import data, runs, shards
+from course.workloads.runs import between
+from course.workloads.saved import SavedRun
 
 
 def parser(description: str | None, batch: int) -> argparse.ArgumentParser:
-    parser, between = console.parser(description), console.between
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("text", nargs="*", help="with neither this nor --data, each line of the input is a text")
     parser.add_argument("--run", default="latest", help="a job id, `latest`, or a run's folder")
     parser.add_argument("--runs", type=Path, default=os.environ.get("COURSE_RUNS"), help="default: $COURSE_RUNS")
     parser.add_argument("--json", action="store_true", help="print a JSON object for each text")
-    texts.add_arguments(parser, required=False)
+    data.add_arguments(parser, required=False)
     parser.add_argument("--out", type=Path, help="the CSV file for the results of --data")
     parser.add_argument("--shard", type=between(0), help="which of the shards to do, from 0")
     parser.add_argument("--shards", type=between(1, shards.MAX_SHARDS), help="how many processes share the file")
@@ -43,9 +44,20 @@ def parse(parser: argparse.ArgumentParser, argv: list[str] | None) -> argparse.N
     return args
 
 
+def exit_status(work: Callable[[], object]) -> int:
+    try:
+        return runs.exit_status(work)
+    except CourseError as error:
+        print(error, file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        print(file=sys.stderr)
+        return 130
+
+
 def serve(
     args: argparse.Namespace,
-    run: Run,
+    run: SavedRun,
     load: Callable[[], shards.Answer],
     columns: Sequence[str],
     show: Callable[..., str],
@@ -80,22 +92,26 @@ def _typed() -> Iterator[list[str]]:
 
 def _answer_file(
     args: argparse.Namespace,
-    run: Run,
+    run: SavedRun,
     load: Callable[[], shards.Answer],
     columns: Sequence[str],
     settings: dict[str, Any],
 ) -> None:
     def rows() -> Iterator[str]:
-        return (row.text for row in tables.rows(args.data, args.text_column, encoding=args.encoding))
+        if args.data.is_dir() and run.record.get("pixels"):
+            return iter(sorted(str(path) for path in args.data.rglob("[!.]*") if path.is_file()))
+        return (text for (text,) in data.rows(args))
 
     if args.out.suffix.lower() != ".csv":
         raise CourseError(f"The results are a CSV file, so --out should end in .csv, and is {args.out}.")
+    if args.out.resolve().is_relative_to(args.data.resolve()) and args.data.is_dir():
+        raise CourseError(f"--out must be outside {args.data}, or the results would be read as data.")
     # A first pass finds a bad row now, and not hours into the job.
     results = shards.Results(args.out, columns, sum(1 for _ in rows()), args.shards)
     results.begin(
         {
             "run": f"{run.folder.name}, of {run.record['started']}",
-            "data": f"SHA-256 {texts.describe(args.data)['sha256']}",
+            "data": f"SHA-256 {runs.describe(args.data)['sha256']}",
             "text column": args.text_column,
             "encoding": args.encoding,
             **settings,

@@ -19,30 +19,43 @@ import os
 import socket
 import sys
 from collections.abc import Callable, Sequence
-from functools import partial
+from contextlib import nullcontext
 from typing import Any
 
 import keras
 import tensorflow as tf
 
-from course.errors import CourseError
-from course.files import append_record
-from course.workloads import allocation, console, runs, sentiment, texts, tf_devices
-from course.workloads.options import mirrored as options
-from course.workloads.texts import Example
+from course.workloads import data, runs, sentiment
+from course.workloads.runs import Problem, Run, between, require
+from course.workloads.sentiment import Example
 
 REPORTS = 5
+SIZES: dict[str, dict[str, int | None]] = {
+    "small": {"texts": 2_500, "steps": 60, "length": 200},
+    "workshop": {"texts": 25_000, "steps": 500, "length": 400},
+    "full": {"texts": None, "steps": 650, "length": 400},
+}
+ALL_DATA: dict[str, int | None] = {"texts": None, "steps": None, "length": 400}
 
 
 def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
-    return options.parse(argv, __doc__)
+    data.add_arguments(parser := runs.parser(__doc__, checkpoints=False))
+    parser.add_argument("--label-column", help='its name, if not "label"; in a table with no header, its number')
+    parser.add_argument("--size", choices=SIZES, help="2,500 texts, 25,000, or all; without it, all")
+    parser.add_argument("--workers", nargs="+", default=[], metavar="NODE", help="the node of each task, in order")
+    parser.add_argument("--cpu-replicas", type=between(1, 8), default=1, help="for one worker that has no GPU")
+    parser.add_argument("--steps", type=between(1), help="without --size, enough for two passes, and at least 60")
+    parser.add_argument("--batch", type=between(1, 65_536), default=64, help="texts in a step, over all replicas")
+    parser.add_argument("--rate", type=between(0.0), default=0.01, help="the first learning rate, which falls to 0")
+    parser.set_defaults(**SIZES.get(parser.parse_args(argv).size, ALL_DATA))
+    return parser.parse_args(argv)
 
 
 def describe_cluster(workers: Sequence[str]) -> dict[str, Any]:
     """TF_CONFIG: every worker's address, which is the same for all, and which of them this one is."""
     tasks = int(os.environ.get("SLURM_STEP_NUM_TASKS", 1))
     if tasks != max(1, len(workers)):
-        raise CourseError(
+        raise Problem(
             f"{tasks} task(s) were started, and --workers names {len(workers)} node(s). For several nodes, start one "
             "task on each with srun, and add --workers $(scontrol show hostnames)."
         )
@@ -52,7 +65,7 @@ def describe_cluster(workers: Sequence[str]) -> dict[str, Any]:
         try:
             addresses.append(f"{socket.gethostbyname(node)}:{port}")  # gRPC's own look-up misses some centres' names
         except OSError:
-            raise CourseError(f"--workers: no node is called {node!r}. Give each name as a word of its own.") from None
+            raise Problem(f"--workers: no node is called {node!r}. Give each name as a word of its own.") from None
     index = int(os.environ["SLURM_PROCID"]) if tasks > 1 else 0
     return {"cluster": {"worker": addresses}, "task": {"type": "worker", "index": index}}
 
@@ -77,9 +90,9 @@ def shared_batches(strategy: Any, train: Sequence[Example], vectorizer: Any, bat
     pairs = vectorizer([text for text, _ in train]).numpy(), [[float(label)] for _, label in train]
 
     def for_worker(context: Any) -> Any:
-        data = tf.data.Dataset.from_tensor_slices(pairs).shuffle(len(train), seed).repeat()
-        data = data.shard(context.num_input_pipelines, context.input_pipeline_id)
-        return data.batch(context.get_per_replica_batch_size(batch), drop_remainder=True).prefetch(2)
+        dataset = tf.data.Dataset.from_tensor_slices(pairs).shuffle(len(train), seed).repeat()
+        dataset = dataset.shard(context.num_input_pipelines, context.input_pipeline_id)
+        return dataset.batch(context.get_per_replica_batch_size(batch), drop_remainder=True).prefetch(2)
 
     return iter(strategy.distribute_datasets_from_function(for_worker))
 
@@ -114,21 +127,19 @@ def require_equal(strategy: Any, own: list[str]) -> None:
         lambda replica: tf.constant([list(own[replica.replica_id_in_sync_group % len(own)].encode())], tf.float32)
     )
     if len({row.tobytes() for row in strategy.gather(values, axis=0).numpy()}) > 1:
-        raise CourseError("The replicas ended with different weights, so they did not share all of their gradients.")
+        raise Problem("The replicas ended with different weights, so they did not share all of their gradients.")
 
 
 def mirrored(args: argparse.Namespace) -> None:
     cluster = describe_cluster(args.workers)
-    gpu = tf_devices.use_gpu(allocation.allocated_cores(), every=True)
+    gpu = sentiment.use_gpu(runs.cores(), every=True)
     strategy = make_strategy(cluster, gpu, args.cpu_replicas)
     worker, replicas = cluster["task"]["index"], strategy.num_replicas_in_sync
-    if args.batch % replicas:
-        raise CourseError(f"--batch {args.batch} cannot be shared equally by {replicas} replicas. Give a multiple.")
+    require(args.batch % replicas == 0, f"--batch {args.batch} must be a multiple of the {replicas} replicas.")
     keras.utils.set_random_seed(args.seed)
     train, held_out, labels = sentiment.read_examples(args)
     args.steps = args.steps or max(60, math.ceil(2 * len(train) / args.batch))
-    if (unseen := len(train) - args.steps * args.batch) > 0:
-        print(f"left out: {unseen:,} texts, since --size or --steps limits this run to {args.steps:,} steps")
+    data.say_left_out(max(0, len(train) - args.steps * args.batch), len(train), "do not fit into --size or --steps")
     vectorizer = sentiment.make_vectorizer(train, 20_000, args.length)
     with strategy.scope():  # a variable that is made in here has a copy on every replica
         network = sentiment.make_network(vectorizer)
@@ -137,49 +148,29 @@ def mirrored(args: argparse.Namespace) -> None:
     batches = shared_batches(strategy, train, vectorizer, args.batch, args.seed)
     step = make_step(strategy, network, optimizer, args.batch)
 
-    record = {
-        "workload": "mirrored",
-        # Not the workers' names, which change at a requeue.
-        "settings": {name: value for name, value in vars(args).items() if name not in ("data", "out", "workers")},
-        "data": texts.describe(args.data),
-        "labels": labels,
-        "replicas": replicas,
-        "workers": args.workers,
-    }
-    if run := runs.Run.create(args.out, "mirrored", partial(runs.same_work, record)) if worker == 0 else None:
-        run.metrics_file.unlink(missing_ok=True)  # there only after a requeue, which starts again
+    run = Run("mirrored", args, labels=labels, replicas=replicas, workers=args.workers) if worker == 0 else None
+    if run:
+        (run.folder / "metrics.jsonl").unlink(missing_ok=True)  # there only after a requeue, which starts again
         name = "MultiWorkerMirroredStrategy" if len(args.workers) > 1 else "MirroredStrategy"
         print(f"{name}: {replicas} replicas x {args.batch // replicas} texts", flush=True)
-    losses = []
-    for done in range(1, args.steps + 1):
-        losses.append(float(step(next(batches))))
-        if not math.isfinite(losses[-1]):
-            raise CourseError(f"At step {done} the loss is no longer a number. Lower --rate.")
-        if run and (done % math.ceil(args.steps / REPORTS) == 0 or done == args.steps):
-            append_record(run.metrics_file, {"step": done, "loss": (loss := sum(losses) / len(losses))})
-            print(f"step {done:>4}  loss {loss:.3f}", flush=True)
-            losses.clear()
-    for replica, fingerprint in enumerate(own := fingerprints(strategy, network)):
-        print(f"replica {worker * len(own) + replica} on {socket.gethostname()}: weights {fingerprint}", flush=True)
-    require_equal(strategy, own)
-    if run:
-        save(run, sentiment.on_raw_text(vectorizer, network), held_out, record)
-
-
-def save(run: runs.Run, model: Any, held_out: Sequence[Example], record: dict[str, Any]) -> None:
-    """The model is a plain one, made outside the strategy, so one worker can test and save it alone."""
-    logits = model.predict(tf.constant([text for text, _ in held_out]), batch_size=256, verbose=0)[:, 0]
-    if not all(map(math.isfinite, logits)):
-        raise CourseError("After the last step the model's output is no longer a number. Lower --rate.")
-    accuracy = sum(bool(logit > 0) == y for logit, (_, y) in zip(logits, held_out, strict=True)) / len(held_out)
-    model.save(staged := run.folder / "part.keras")
-    staged.replace(run.folder / "model.keras")
-    run.save_record(runs.provenance("keras") | record | {"status": "completed", "metrics": {"accuracy": accuracy}})
-    print(f"held-out accuracy: {accuracy:.1%}\noutputs: {run.folder}")
+    with run.recording(None) if run else nullcontext():
+        losses = []
+        for done in range(1, args.steps + 1):
+            losses.append(float(step(next(batches))))
+            require(math.isfinite(losses[-1]), f"At step {done} the loss is not a finite number. Lower --rate.")
+            if run and (done % math.ceil(args.steps / REPORTS) == 0 or done == args.steps):
+                run.report(done, loss=sum(losses) / len(losses))
+                losses.clear()
+        for replica, fingerprint in enumerate(own := fingerprints(strategy, network)):
+            print(f"replica {worker * len(own) + replica} on {socket.gethostname()}: weights {fingerprint}", flush=True)
+        require_equal(strategy, own)
+        if run:  # this model is made outside the strategy, so one worker can test and save it alone
+            metrics = sentiment.save(sentiment.on_raw_text(vectorizer, network), run, held_out)
+            run.update(status="completed", metrics=metrics)
 
 
 def main(argv: list[str] | None = None) -> int:
-    return console.exit_status("mirrored", lambda: mirrored(parse_arguments(argv)))
+    return runs.exit_status(lambda: mirrored(parse_arguments(argv)))
 
 
 if __name__ == "__main__":

@@ -8,39 +8,77 @@ The model takes raw text, and plain `keras.models.load_model` loads it.
 
 import argparse
 import math
+import os
 import string
 import sys
 import time
 from collections import Counter
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import keras
 import tensorflow as tf
 from keras import layers
 
-from course.errors import CourseError
-from course.files import append_record, write_atomic
-from course.workloads import allocation, console, curves, runs, texts, tf_devices
-from course.workloads.options import sentiment as options
-from course.workloads.options.sentiment import SPAN
-from course.workloads.texts import Example
+from course.workloads import data, runs
+from course.workloads.runs import Run, between, require
 
+SIZES = {"small": 5_000, "workshop": 25_000, "full": None}  # the most texts
+SPAN = 10  # words for each step of the LSTM
 LONGEST_WORD = 60  # bytes
 ROUNDS = 10  # of training and evaluation, and so points on each curve
 SAMPLES = ("A wonderful film, and I loved it.", "Dull, and a waste of time.")
 
-_PUNCTUATION = string.punctuation.encode()
-_PRECISIONS = {"float32": "fp32", "mixed_float16": "fp16", "mixed_bfloat16": "bf16"}
+PUNCTUATION = string.punctuation.encode()
+POLICIES = {"fp32": "float32", "fp16": "mixed_float16", "bf16": "mixed_bfloat16"}
+NO_PLOT = """<svg xmlns="http://www.w3.org/2000/svg" width="760" height="40" font-family="sans-serif">
+<text x="10" y="25">There is no plot: the job's Python has no working matplotlib. See metrics.jsonl.</text></svg>
+"""
+
+Example = tuple[str, int]
 
 
 def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
-    return options.parse(argv, __doc__)
+    data.add_arguments(parser := runs.parser(__doc__, checkpoints=False))
+    parser.add_argument("--label-column", help='its name, if not "label"; in a table with no header, its number')
+    parser.add_argument("--size", choices=SIZES, default="full", help="5,000 texts, 25,000, or all (the default)")
+    parser.add_argument("--texts", type=between(5), help="the most texts to use, of which a fifth is held out")
+    parser.add_argument("--vocabulary", type=between(3, 1_000_000), default=20_000)
+    parser.add_argument("--length", type=between(SPAN, 10_000), help="words read; enough for most texts, up to 400")
+    parser.add_argument("--batch", type=between(1, 65_536), default=64, help="texts in a step")
+    parser.add_argument("--epochs", type=between(1), help="passes over the data; 2, or enough for 100 steps")
+    parser.add_argument("--rate", type=between(0.0), default=0.01, help="the first learning rate, which falls to 0")
+    parser.set_defaults(texts=SIZES[parser.parse_args(argv).size])
+    return parser.parse_args(argv)
+
+
+def use_gpu(cores: int, every: bool = False) -> str | None:
+    """Set TensorFlow up before any operation, and return its GPU's name. It gets one GPU, unless `every` is true."""
+    require(
+        keras.backend.backend() == "tensorflow", "Keras has another backend. Run `export KERAS_BACKEND=tensorflow`."
+    )
+    # Left alone, TensorFlow may start threads for cores that are not this job's.
+    tf.config.threading.set_intra_op_parallelism_threads(cores)
+    tf.config.threading.set_inter_op_parallelism_threads(min(cores, 2))  # one for each direction of an LSTM
+    gpus = tf.config.list_physical_devices("GPU")[: None if every else 1]
+    name = tf.config.experimental.get_device_details(gpus[0]).get("device_name", "GPU") if gpus else None
+    gpus = gpus if runs.use_gpu(f"TensorFlow {tf.__version__}", name) else []
+    tf.config.set_visible_devices(gpus, "GPU")
+    for gpu in gpus:
+        tf.config.experimental.set_memory_growth(gpu, True)  # or it takes nearly all of the memory at once
+    return name if gpus else None
+
+
+def gpu_precision() -> str:
+    details = tf.config.experimental.get_device_details(tf.config.get_visible_devices("GPU")[0])
+    major, _ = details.get("compute_capability", (7, 0))  # AMD's have none, and their LSTM kernel takes fp16
+    return "bf16" if major >= 8 else "fp16" if major == 7 else "fp32"  # a P100 has no tensor cores, a V100 no bf16
 
 
 def words(text: str) -> list[bytes]:
     """As TextVectorization makes them: only ASCII letters, punctuation and spaces are treated as such."""
-    return text.encode().lower().translate(None, _PUNCTUATION).split()
+    return text.encode().lower().translate(None, PUNCTUATION).split()
 
 
 def make_vectorizer(train: Sequence[Example], size: int, length: int | None) -> Any:
@@ -51,8 +89,7 @@ def make_vectorizer(train: Sequence[Example], size: int, length: int | None) -> 
         lengths.append(len(found))
     length = length or min(400, max(SPAN, sorted(lengths)[len(lengths) * 95 // 100]))
     common = [word.decode() for word, _ in counts.most_common() if len(word) <= LONGEST_WORD][: size - 2]
-    if not common:
-        raise CourseError("The texts have no words. In a language that is written without spaces, put some in.")
+    require(common, "The texts have no words. In a language that is written without spaces, put some in.")
     # Not `adapt`. A vocabulary that is given is saved as JSON, and an adapted one as lines of text, which no longer
     # load if a word has a character such as U+0085 in it.
     return layers.TextVectorization(vocabulary=common, output_sequence_length=SPAN * math.ceil(length / SPAN))
@@ -96,13 +133,13 @@ def with_scraps(ids: Any) -> Any:
 
 
 def batches(examples: Sequence[Example], vectorizer: Any, batch: int, training: bool) -> Any:
-    data = tf.data.Dataset.from_tensor_slices(([text for text, _ in examples], [float(y) for _, y in examples]))
-    data = data.shuffle(len(examples)).repeat() if training else data
-    cores, settings = allocation.allocated_cores(), tf.data.Options()
+    dataset = tf.data.Dataset.from_tensor_slices(([text for text, _ in examples], [float(y) for _, y in examples]))
+    dataset = dataset.shuffle(len(examples)).repeat() if training else dataset
+    cores, settings = runs.cores(), tf.data.Options()
     settings.threading.private_threadpool_size = cores
-    data = data.batch(batch).map(lambda text, label: (vectorizer(text), label), num_parallel_calls=cores)
-    data = data.map(lambda ids, label: (with_scraps(ids), label)) if training else data
-    return data.prefetch(2).with_options(settings)
+    dataset = dataset.batch(batch).map(lambda text, label: (vectorizer(text), label), num_parallel_calls=cores)
+    dataset = dataset.map(lambda ids, label: (with_scraps(ids), label)) if training else dataset
+    return dataset.prefetch(2).with_options(settings)
 
 
 def on_raw_text(vectorizer: Any, network: Any) -> Any:
@@ -114,67 +151,81 @@ def on_raw_text(vectorizer: Any, network: Any) -> Any:
 
 
 class Report(keras.callbacks.Callback):
-    """One line in the log and one in metrics.jsonl. Progress bars make a mess of a log file."""
-
-    def __init__(self, run: runs.Run, steps_in_round: int) -> None:
+    def __init__(self, run: Run, steps_in_round: int) -> None:
         super().__init__()
         self.run, self.steps_in_round = run, steps_in_round
 
     def on_epoch_end(self, epoch: int, logs: dict[str, float]) -> None:
-        step = (epoch + 1) * self.steps_in_round
-        if not math.isfinite(logs["loss"] + logs["val_loss"]):
-            raise CourseError(f"By step {step} the loss is no longer a number. Lower --rate.")
-        row = {name.replace("val_", "eval_"): float(value) for name, value in logs.items()}
-        append_record(self.run.metrics_file, {"step": step, **row})
-        print(f"step {step:>4}  loss {row['loss']:.3f}  held-out accuracy {row['eval_accuracy']:.1%}", flush=True)
+        values = {name.replace("val_", "eval_"): float(value) for name, value in logs.items()}
+        self.run.report((epoch + 1) * self.steps_in_round, **values)
+
+
+def draw_curves(rows: list[dict[str, float]], path: Path) -> None:
+    try:
+        from matplotlib.figure import Figure
+    except Exception as error:  # a centre's Python may lack it, or have one that was built for another numpy
+        print(f"The curves were not drawn, because matplotlib could not be imported: {error}", file=sys.stderr)
+        path.write_text(NO_PLOT)
+        return
+    figure, steps = Figure(figsize=(8, 2.8), tight_layout=True), [row["step"] for row in rows]
+    for axes, name in zip(figure.subplots(1, 2), ("accuracy", "loss"), strict=True):
+        axes.plot(steps, [row[name] for row in rows], "o-", label="training", gid=name)
+        axes.plot(steps, [row[f"eval_{name}"] for row in rows], "o-", label="held-out", gid=f"eval_{name}")
+        axes.set(title=name.title(), xlabel="step")
+        axes.legend()
+    figure.savefig(path)
 
 
 def read_examples(args: argparse.Namespace) -> tuple[list[Example], list[Example], list[str]]:
-    examples, labels = texts.read_labelled(args.data, args.text_column, args.label_column, args.encoding)
+    """Texts with 0 or 1, to train on and to hold out, and the two labels in alphabetical order."""
+    examples = [(text, label.casefold()) for text, label in data.labelled(args)]
+    labels = sorted(counts := Counter(label for _, label in examples))
+    found = ", ".join(f"{label[:40]!r} ({count:,})" for label, count in counts.most_common(8))
+    fix = "Correct them, choose another --label-column, or use the workload `classify`, which takes any number"
+    require(len(labels) == 2, f"{args.data} needs two different labels, and has {len(labels):,}: {found}. {fix}.")
     most = args.texts or len(examples)
-    train, held_out = texts.split(examples, most // 5, args.seed, text=lambda example: example[0])
-    if (spare := len(train) + len(held_out) - most) > 0:
-        print(f"left out: {spare:,} texts, chosen at random, since --size or --texts limits this run to {most:,}")
-        train = train[:-spare]
-    if len({label for _, label in train}) < 2:
-        raise CourseError(f"All {len(train):,} texts that are left to train on have one label. Both are needed.")
-    return train, held_out, labels
+    parts = data.split(examples, most // 5, args.seed)
+    train, held_out = ([(text, labels.index(label)) for text, label in part] for part in parts)
+    data.say_left_out(max(0, len(train) + len(held_out) - most), len(examples), "do not fit into --size or --texts")
+    train = train[: most - len(held_out)]
+    require(len({label for _, label in train}) == 2, "The texts that are left to train on all have the same label.")
+    is_imdb = labels == ["0", "1"] and runs.describe(args.data)["source"].startswith("IMDb reviews")
+    return train, held_out, ["negative", "positive"] if is_imdb else labels
 
 
-def sentiment(args: argparse.Namespace) -> runs.Run:
-    gpu = tf_devices.use_gpu(allocation.allocated_cores())
+def save(model: Any, run: Run, held_out: list[Example]) -> dict[str, float]:
+    """The file gets its name once it is known to load, so that nobody finds half a model. Returns its accuracy."""
+    model.save(staged := run.folder / "part.keras")
+    texts, truth = zip(*held_out, strict=True)
+    logits = keras.models.load_model(staged).predict(tf.constant(texts), batch_size=256, verbose=0)[:, 0]
+    require(all(map(math.isfinite, logits)), "The model's output is not a finite number. Lower --rate.")
+    staged.replace(run.folder / "model.keras")
+    accuracy = sum(bool(logit > 0) == label for logit, label in zip(logits, truth, strict=True)) / len(truth)
+    majority = max(Counter(truth).values()) / len(truth)
+    print(f"held-out accuracy: {accuracy:.1%}, where one label for all gets {majority:.1%}")
+    return {"accuracy": accuracy, "majority_accuracy": majority}
+
+
+def sentiment(args: argparse.Namespace) -> Run:
+    gpu = use_gpu(runs.cores())
     keras.utils.set_random_seed(args.seed)
     train, held_out, labels = read_examples(args)
-    data = texts.describe(args.data)
     vectorizer = make_vectorizer(train, args.vocabulary, args.length)
     args.length = vectorizer.get_config()["output_sequence_length"]
     args.batch = min(args.batch, len(train))
     args.epochs = args.epochs or max(2, math.ceil(100 * args.batch / len(train)))
     steps_in_round = math.ceil(args.epochs * len(train) / args.batch / ROUNDS)
-
-    record: dict[str, Any] = runs.provenance("keras") | {
-        "workload": "sentiment",
-        "status": "started",
-        "settings": {name: value for name, value in vars(args).items() if name not in ("data", "out")},
-        "seed": args.seed,
-        "data": data | {"train": len(train), "held_out": len(held_out)},
-        "labels": labels,
-        "device": gpu or "cpu",
-        "precision": _PRECISIONS[tf_devices.precision(gpu)],
-    }
-    record["versions"]["tensorflow"] = tf.__version__  # its package has several names
-    run = runs.Run.create(args.out, "sentiment", lambda earlier: runs.same_work(earlier, record))
+    run = Run("sentiment", args, labels=labels, device=gpu or "cpu", precision=gpu_precision() if gpu else "fp32")
     if run.completed:
-        print(f"{run.folder} was completed before this job was requeued")
         return run
-    run.metrics_file.unlink(missing_ok=True)  # there only after a requeue, which starts again
-    run.save_record(record)
-    print(f"data: {data['source']}; {len(train):,} texts to train on and {len(held_out):,} held out")
+    (run.folder / "metrics.jsonl").unlink(missing_ok=True)  # there only after a requeue, which starts again
+    run.update(data=run.record["data"] | {"train": len(train), "held_out": len(held_out)})
+    print(f"texts: {len(train):,} to train on and {len(held_out):,} held out")
     print(f"model: knows {vectorizer.vocabulary_size():,} words, and reads the first {args.length} of a text")
-    print(f"outputs: {run.folder}", flush=True)
 
-    with allocation.sampling_usage(run.usage_file, tf_devices.gpu_busy(gpu)):
-        keras.config.set_dtype_policy(tf_devices.precision(gpu))
+    first_gpu = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]  # Slurm counts as nvidia-smi does
+    with run.recording(first_gpu if gpu and tf.test.is_built_with_cuda() else None):
+        keras.config.set_dtype_policy(POLICIES[run.record["precision"]])
         network = make_network(vectorizer)
         compile_network(network, args.rate, ROUNDS * steps_in_round)
         began = time.monotonic()
@@ -189,29 +240,15 @@ def sentiment(args: argparse.Namespace) -> runs.Run:
         )
         seconds = time.monotonic() - began
         model = on_raw_text(vectorizer, network)
-        # Under another name until it is known to load, so that nobody finds half a model.
-        model.save(staged := run.folder / "part.keras")
-        reloaded = keras.models.load_model(staged)
-        logits = reloaded.predict(tf.constant([text for text, _ in held_out]), batch_size=256, verbose=0)[:, 0]
-        staged.replace(run.folder / "model.keras")
-
-    truth = [label for _, label in held_out]
-    metrics = {
-        "accuracy": sum(bool(logit > 0) == label for logit, label in zip(logits, truth, strict=True)) / len(truth),
-        "majority_accuracy": max(Counter(truth).values()) / len(truth),
-        "train_seconds": round(seconds, 1),
-    }
+        metrics = save(model, run, held_out) | {"train_seconds": round(seconds, 1)}
     samples = dict(zip(SAMPLES, model(tf.constant(SAMPLES)).numpy()[:, 0].tolist(), strict=True))
-    write_atomic(run.folder / "curves.svg", curves.svg(run.metrics))
-    run.save_record(record | {"status": "completed", "metrics": metrics, "samples": samples})
-    print(
-        f"held-out accuracy: {metrics['accuracy']:.1%}, where one label for all gets {metrics['majority_accuracy']:.1%}"
-    )
+    draw_curves(run.metrics, run.folder / "curves.svg")
+    run.update(status="completed", metrics=metrics, samples=samples)
     return run
 
 
 def main(argv: list[str] | None = None) -> int:
-    return console.exit_status("sentiment", lambda: sentiment(parse_arguments(argv)))
+    return runs.exit_status(lambda: sentiment(parse_arguments(argv)))
 
 
 if __name__ == "__main__":

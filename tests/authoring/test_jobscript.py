@@ -10,7 +10,7 @@ import pytest
 
 from course import sites
 from course.authoring import JOB_ID, DryRun, JobScript, Wrong
-from course.workloads import options
+from tests.support import REPOSITORY
 
 PRACTICE, LUMI = sites.load("practice"), sites.load("lumi", "project_465")
 TRAIN = 'python -m course.workloads.finetune --data "$COURSE_REVIEWS" --out "$COURSE_RUNS"'
@@ -39,7 +39,7 @@ def test_a_workload_gets_its_own_types_defaults_and_variables():
 @pytest.mark.parametrize(
     ("commands", "words"),
     [
-        (f"{TRAIN} --steps banana", "invalid int value: 'banana'"),
+        (f"{TRAIN} --steps banana", "invalid number value: 'banana'"),
         (f"{TRAIN} --help", "only print its help"),
         (TRAIN.replace("finetune", "fine_tune"), "no module course.workloads.fine_tune"),
         (TRAIN.replace(" -m", ""), "started with -m"),
@@ -88,16 +88,16 @@ def test_calls_are_recorded_whole_and_in_order_and_for_one_run_only():
         assert dry_run.run("true").all_calls == ()
 
 
-def test_neither_the_judge_nor_a_workloads_options_load_a_framework():
-    names = [path.stem for path in Path(options.__file__).parent.glob("[a-z]*.py")]
-    assert {"finetune", "sentiment", "pretrain", "generate", "score", "mirrored"} <= set(names)
-    imports = ", ".join(["sys", "course.authoring", *(f"course.workloads.options.{name}" for name in names)])
-    loaded = subprocess.check_output([sys.executable, "-c", f"import {imports}; print(*sys.modules)"], text=True)
-    assert not {"torch", "transformers", "tensorflow", "keras", "numpy", "nbformat"} & set(loaded.split())
-
-
-def test_finetune_offers_what_its_memory_plan_knows():
-    from course.memory import setups
-    from course.workloads.options import finetune
-
-    assert (tuple(setups.OPTIMIZERS), setups.LIMITS["lora"]) == (finetune.OPTIMIZERS, finetune.LORA_RANKS)
+def test_neither_the_judge_nor_a_workloads_parser_loads_a_framework():
+    names = [path.stem for path in REPOSITORY.glob("course/workloads/*.py") if "__main__" in path.read_text()]
+    assert {"finetune", "sentiment", "score", "mirrored", "classify", "footprint", "horovod_mlm"} <= set(names)
+    code = f"""import contextlib, sys
+from course.authoring import arguments
+for name in {names}:
+    with contextlib.suppress(SystemExit):
+        arguments.parser_of("course.workloads." + name)(["--help"])
+print(*sys.modules)"""
+    shown = subprocess.check_output([sys.executable, "-c", code], text=True)
+    assert shown.count("usage: ") == len(names)
+    loaded = set(shown.splitlines()[-1].split())
+    assert not {"torch", "transformers", "tensorflow", "keras", "numpy", "nbformat"} & loaded

@@ -10,7 +10,7 @@ import pytest
 from course.runner import notebooks, results
 from course.slurm.job import Job
 from course.slurm.submission import sbatch
-from course.workloads.runs import Run
+from course.workloads.saved import SavedRun
 from tests.support import course, eventually
 from tests.workloads.conftest import arguments  # noqa: F401  (a tiny model and its data)
 
@@ -40,7 +40,7 @@ def test_fine_tuning_and_then_generation_are_stopped_resume_and_complete(slurm):
     preempt(slurm)
     assert job.wait(300).state == "COMPLETED", job.tail()
 
-    run = Run(Path(f"runs/finetune-{job.id}"))
+    run = SavedRun(Path(f"runs/finetune-{job.id}"))
     (step,) = run.record["resumed_at"]
     assert 0 < step < 900
     assert re.search(rf"(?s)PREEMPTION.*step +{step}  checkpoint saved.*starts again", job.log.read_text())

@@ -63,7 +63,7 @@ def test_each_check_names_the_packages_that_it_lacks(tmp_path):
     assert done.returncode
     assert len(with_status(found, "not run")) == len(CHECKS)
     assert found["checks"]["bf16"]["detail"] == "This Python lacks torch."
-    assert "accelerate, peft." in found["checks"]["finetune-lora"]["detail"]
+    assert "tokenizers, peft." in found["checks"]["finetune-lora"]["detail"]
 
 
 @pytest.mark.parametrize(

@@ -11,8 +11,8 @@ import torch
 import course.memory
 from course.gpucheck import device, inputs, kernels, memory, workloads
 from course.gpucheck.model import Failed, Machine, Skipped
+from course.memory.sizes import to_bytes
 from course.software import optional
-from course.workloads import sizing
 
 
 @pytest.fixture
@@ -68,12 +68,13 @@ def test_nvcc_builds_the_kernels_and_they_fail_without_a_gpu(tmp_path, capfd):
     assert "CUDA error while looking for a GPU" in capfd.readouterr().err
 
 
-@pytest.mark.parametrize("name", ["finetune", "pretrain"])
+@pytest.mark.parametrize("name", ["finetune", "pretrain", "loop", "chat", "elmo"])
 def test_the_batches_for_a_gpu_can_be_shared_by_eight_ranks(name):
     options = [*workloads.OPTIONS[name][0].split(), "--data=texts", "--out=runs"]
     assert import_module(f"course.workloads.{name}").parse_arguments(options).batch % 8 == 0
 
 
 def test_the_small_gpu_is_too_small_for_a_whole_batch():
-    asked = course.memory.Setup(16, 256, "bf16")
-    assert sizing.fitted(inputs.config("gpt2", True), asked, True, workloads.SMALL_GPU[0]).accumulation > 1
+    config = inputs.config("gpt2", True)
+    whole, row = (course.memory.predict(config, course.memory.Setup(n, 256, "bf16"), "cuda") for n in (16, 1))
+    assert 1.2 * row.peak_bytes < to_bytes(workloads.SMALL_GPU) < 0.8 * whole.peak_bytes

@@ -1,18 +1,19 @@
 """On a CPU every tensor is on the right device. So the models go on the `meta` device, which stands for a GPU."""
 
 import inspect
+import sys
 from contextlib import nullcontext
 
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
-from transformers import AutoModelForCausalLM, BatchEncoding
+from transformers import AutoModelForCausalLM, BatchEncoding, PreTrainedModel
 
 from course.gpucheck import inputs
 from course.memory import Setup, steps
-from course.workloads import bert, finetune, generate, masking
-from course.workloads.ranks import Ranks
+from course.workloads import finetune, generate, ranks
+from tests.workloads import tiny
 
 aten = torch.ops.aten
 
@@ -28,6 +29,10 @@ class LikeAGpu(TorchDispatchMode):
                 return torch.ones((), dtype=args[0].dtype).item()
             if func is aten._to_copy.default and kwargs.get("device") == torch.device("cpu"):
                 return torch.ones(args[0].shape, dtype=kwargs.get("dtype", args[0].dtype))
+            if func is aten.nonzero.default:
+                return torch.zeros(1, args[0].ndim, dtype=torch.long, device="meta")
+            if func is aten._unique2.default:
+                return args[0].flatten(), args[0].long(), args[0].flatten()
             crosses = func is aten.copy_.default or (func is aten.index.Tensor and args[0].is_meta)
             if not crosses and any(tensor.ndim and not tensor.is_meta for tensor in tensors):
                 raise RuntimeError(f"{func} was given tensors on two devices")
@@ -36,8 +41,14 @@ class LikeAGpu(TorchDispatchMode):
 
 @pytest.fixture(autouse=True)
 def meta_is_the_gpu(monkeypatch):
-    monkeypatch.setattr(Ranks, "device", torch.device("meta"))
-    # The meta device has neither autocast nor a fused optimizer.
+
+    def on_meta(self, real=ranks.Ranks.__init__):
+        real(self)
+        self.device = torch.device("meta")
+
+    monkeypatch.setattr(ranks.Ranks, "__init__", on_meta)
+    # The meta device has no autocast, no fused optimizer and none of transformers' kernels.
+    monkeypatch.setattr(PreTrainedModel, "train", torch.nn.Module.train)
     monkeypatch.setattr(torch, "autocast", lambda *args, **kwargs: nullcontext())
     adamw = torch.optim.AdamW
     monkeypatch.setattr(torch.optim, "AdamW", lambda *args, fused=None, **kwargs: adamw(*args, **kwargs))
@@ -55,18 +66,23 @@ def tokenizer():
     return tokenizer
 
 
-def pretraining():
-    corpus = masking.Corpus(torch.arange(10, 100).repeat(5).numpy(), 100)
-    learner = bert.Learner(bert.build(corpus.log_frequencies(), 64, 1, 16, 0.1), Ranks(), "fp32", pass_tokens=32)
-    batch = corpus.batch([0, 1], 4, 16, slice(0, 4))
-    with LikeAGpu():
-        loss = learner.step(batch, 4, 1e-3)
-        learner.ranks.total(loss, True)
-    return loss
+def trained_on(case, monkeypatch):
+    """Two steps and the evaluations. Meta weights cannot be saved."""
+    devices = set()
+    monkeypatch.setattr(
+        ranks.Learner,
+        "finish",
+        lambda self, *_, **__: devices.update(x.device.type for x in self.trained) or sys.exit(),
+    )
+    words = tiny.command(case)
+    with LikeAGpu(), pytest.raises(SystemExit):
+        tiny.main(*words, "--steps=2")
+    return devices
 
 
-def test_pretraining():
-    assert pretraining().is_meta
+@pytest.mark.parametrize("case", ["loop", "finetune", "pretrain", "texts", "images", "vision", "elmo"])
+def test_a_workload_keeps_its_model_and_its_batches_on_the_gpu(case, monkeypatch):
+    assert trained_on(case, monkeypatch) == {"meta"}
 
 
 @pytest.mark.parametrize("setup", [Setup(2, 8, accumulation=2), Setup(2, 8, checkpointing=True, lora=2)], ids=str)
@@ -90,9 +106,9 @@ def test_generating(model, tokenizer, temperature):
 
 
 def test_a_batch_that_is_left_on_the_cpu_is_caught(model, tokenizer, monkeypatch):
-    monkeypatch.setattr(bert.Learner, "_passes", lambda self, batch: [tuple(batch)])
+    monkeypatch.setattr(ranks.Learner, "_in_passes", lambda self, work, batch: [work(*batch)])
     with pytest.raises(RuntimeError, match="two devices"):
-        pretraining()
+        trained_on("pretrain", monkeypatch)
     monkeypatch.setattr(BatchEncoding, "to", lambda self, device: self)
     with pytest.raises(RuntimeError, match="two devices"), LikeAGpu():
         finetune.write_samples(model, tokenizer, 0)

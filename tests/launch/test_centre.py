@@ -21,7 +21,7 @@ import pytest
 
 from course.lessons import rehearse
 from course.lessons.render import render
-from course.workloads.runs import Run
+from course.workloads.saved import SavedRun
 from course.workspace import Workspace
 from tests.launch import centre
 from tests.launch.centre import PLAIN, Lab, Person
@@ -151,7 +151,7 @@ def test_a_second_user_takes_lessons_in_the_centres_jupyterlab(root, libraries, 
     assert re.search(r"COMPLETED(?s:.*)Hello from node\d", shown["01"]["submit-hello"])
 
     (folder,) = root.glob("scratch/*/gpucourse/runs/finetune-*")
-    metrics = Run(folder).record["metrics"]
+    metrics = SavedRun(folder).record["metrics"]
     assert metrics["eval_loss_after"] < metrics["eval_loss_before"]
     assert f"{metrics['eval_loss_after']:.3f}" in shown["05"]["results"]
     assert folder.stat().st_uid == (root / "home").stat().st_uid != 0

@@ -22,7 +22,7 @@ from course.slurm.job import Job
 from course.slurm.submission import sbatch
 from course.software import containers, image, optional
 from course.software.containers import Bind, Container
-from course.workloads.runs import Run
+from course.workloads.saved import SavedRun
 from tests.lessons.rendered import evaluate, find_lesson
 from tests.support import REPOSITORY, eventually, notebook, printed
 from tests.workloads.conftest import arguments  # noqa: F401
@@ -86,7 +86,7 @@ def test_a_workloads_notebook_trains_inside_the_image_in_a_job_and_hears_the_war
     last = printed(notebooks.read(Path(f"executed/in-{job.id}.ipynb")).cells[-1])
     assert image.NAME in last
     assert f"[{signal.SIGUSR1.value}]" in last
-    record = Run.of_job(Path("runs"), job.id).record
+    record = SavedRun.of_job(Path("runs"), job.id).record
     assert record["metrics"]["eval_loss_after"] < record["metrics"]["eval_loss_before"]
 
 

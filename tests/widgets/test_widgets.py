@@ -13,7 +13,7 @@ from course.files import append_record
 from course.runner import notebooks
 from course.widgets.job import Panel
 from course.widgets.plots import training_figure
-from course.workloads.runs import Run
+from course.workloads.saved import SavedRun
 from tests.diagnose.samples import TOKEN
 from tests.support import eventually, notebook, printed
 
@@ -48,7 +48,7 @@ def test_the_panel_shows_a_log_as_text_and_plots_a_run_as_it_grows(workspace):
     panel = Panel(job)
     eventually(lambda: panel.refresh() and "&lt;script&gt;" in panel.log.value)
     assert not panel.plot.value
-    run, images = Run(workspace.runs / f"finetune-{job.id}"), {b""}
+    run, images = SavedRun(workspace.runs / f"finetune-{job.id}"), {b""}
     for step in (1, 2):
         append_record(run.metrics_file, {"step": step, "loss": 4 / step})
         eventually(lambda: panel.refresh() and bytes(panel.plot.value) not in images)

@@ -8,7 +8,7 @@ import torch
 
 from course.authoring import models
 from course.workloads import generate
-from course.workloads.runs import Run
+from course.workloads.saved import SavedRun
 
 PROMPTS = ["film", "a very very good film", "", "Ужасный фильм", "very bad " * 50_000]
 OPTIONS = ["--runs=runs", "--tokens=6"]
@@ -17,14 +17,15 @@ OPTIONS = ["--runs=runs", "--tokens=6"]
 @pytest.fixture(autouse=True)
 def run(isolated):
     torch.manual_seed(0)
-    model, run = models.language_model(), Run(Path("runs/finetune-7"))
+    model, run = models.language_model(), SavedRun(Path("runs/finetune-7"))
     for weights in model.parameters():
         if weights.ndim == 2:  # large, so that every token of a prompt counts
             torch.nn.init.normal_(weights, std=0.5)
     model.generation_config.suppress_tokens = [0, 1]
     model.save_pretrained(run.folder / "model")
     models.tokenizer().save_pretrained(run.folder / "model")
-    run.save_record({"workload": "finetune", "status": "completed", "started": "today"})
+    record = {"format": 1, "workload": "finetune", "status": "completed", "started": "today"}
+    (run.folder / "run.json").write_text(json.dumps(record))
     return run
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from course.errors import CourseError
+from course.workloads.runs import Problem
 
 
 def described(workers, **slurm):
@@ -58,5 +58,5 @@ def test_it_takes_steps_for_all_of_the_data_and_fails_if_its_replicas_differ():
 
 @pytest.mark.parametrize(("workers", "tasks"), [(2, 1), (0, 2), (2, 8)])
 def test_tasks_that_would_wait_for_ever_or_train_alone_are_refused(workers, tasks):
-    with pytest.raises(CourseError, match=f"{tasks} task.* names {workers} node"):
+    with pytest.raises(Problem, match=f"{tasks} task.* names {workers} node"):
         described(["localhost"] * workers, step_num_tasks=tasks, procid=0)

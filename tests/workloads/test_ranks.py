@@ -7,25 +7,23 @@ import socket
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
-import psutil
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from safetensors.torch import load_file
 
 from course import sites
-from course.errors import CourseError
 from course.jobscripts import wrappers
 from course.lint import lint
 from course.slurm.job import Job
 from course.slurm.submission import sbatch
-from course.workloads import allocation, finetune, pretrain, ranks
-from course.workloads.runs import Run
+from course.workloads import ranks
+from course.workloads.runs import Problem
 from tests.support import REPOSITORY, eventually
-from tests.workloads import phrases
+from tests.workloads import tiny
 
 WRAPPER = "slurm/multinode.sbatch"
 
@@ -42,156 +40,154 @@ def submit(cluster):
     return submit
 
 
-def weights(folder):
-    (path,) = Path(folder).glob("*/model/model.safetensors")
-    return load_file(path)
+@pytest.fixture
+def place(one_core, monkeypatch):
+    """Makes Ranks from these variables, with no meeting."""
+    monkeypatch.setattr(sys, "stdout", sys.stdout)
+
+    def place(**variables):
+        os.environ.update(variables)
+        return ranks.Ranks()
+
+    monkeypatch.setattr(ranks, "dist", mock.Mock(**{"is_initialized.return_value": False}))
+    monkeypatch.setattr(ranks, "TCPStore", lambda *_, **__: torch.distributed.HashStore())
+    os.environ |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "1"}
+    return place
 
 
-def record(folder):
-    (path,) = Path(folder).glob("*/model")
-    return Run(path.parent).record
+def test_a_place_comes_from_torchrun_before_srun_and_never_from_the_batch_script(place):
+    found = [
+        place(SLURM_PROCID="0", SLURM_NTASKS="6"),
+        place(SLURM_PROCID="4", SLURM_STEP_NUM_TASKS="6"),
+        place(RANK="13", WORLD_SIZE="18"),
+    ]
+    assert [(one.rank, one.size) for one in found] == [(0, 1), (4, 6), (13, 18)]
+    for rank in ("18", "", "-1", "$SLURM_PROCID"):
+        with pytest.raises(Problem, match="no place in a job"):
+            place(RANK=rank)
 
 
-def test_a_place_comes_from_torchrun_before_srun_and_never_from_the_batch_script():
-    batch = {"SLURM_PROCID": "0", "SLURM_NTASKS": "6", "SLURM_LOCALID": "0"}
-    task = batch | {"SLURM_PROCID": "4", "SLURM_STEP_NUM_TASKS": "6", "SLURM_LOCALID": "1"}
-    assert [ranks.place(env) for env in ({}, batch, task)] == [(0, 1, 0), (0, 1, 0), (4, 6, 1)]
-    assert ranks.place(task | {"RANK": "13", "WORLD_SIZE": "18", "LOCAL_RANK": "2"}) == (13, 18, 2)
-    for rank in ("2", "", "-1", "$SLURM_PROCID"):
-        with pytest.raises(CourseError, match="no place in a job"):
-            ranks.place({"RANK": rank, "WORLD_SIZE": "2"})
+@pytest.mark.parametrize(("seen", "index"), [(1, 0), (4, 3), (2, None)])
+def test_a_rank_takes_its_own_gpu_among_those_that_it_sees(seen, index, place, monkeypatch):
+    cuda = mock.Mock(**{"device_count.return_value": seen, "is_bf16_supported.return_value": False})
+    monkeypatch.setattr(torch, "cuda", cuda)
+    task = {"SLURM_PROCID": "3", "SLURM_STEP_NUM_TASKS": "4", "SLURM_LOCALID": "3"}
+    if index is None:
+        with pytest.raises(Problem, match="more ranks than its 2 GPUs"):
+            place(**task)
+        return
+    assert place(**task).dtype == torch.float16
+    chosen = cuda.set_device.call_args.args[0], ranks.dist.init_process_group.call_args.kwargs["device_id"]
+    assert chosen == (torch.device("cuda", index),) * 2
 
 
-@given(st.integers(0, 500), st.integers(1, 64))
-def test_shares_cover_every_row_once_and_evenly(count, size):
-    shares = [range(count)[ranks.Ranks(rank, size).share(count)] for rank in range(size)]
-    assert [row for share in shares for row in share] == list(range(count))
-    assert max(map(len, shares)) - min(map(len, shares)) <= 1
+@given(st.integers(1, 60), st.integers(1, 8), st.integers(0, 9))
+def test_the_ranks_rows_make_up_a_batch_and_an_epoch_has_every_row(count, size, more):
+    def rows(step, rank, size):
+        learner = SimpleNamespace(
+            args=SimpleNamespace(batch=batch, seed=0), ranks=SimpleNamespace(rank=rank, size=size)
+        )
+        return ranks.Learner.rows(learner, step, count).tolist()
 
-
-def test_torchruns_ranks_divide_their_tasks_cores(monkeypatch):
-    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(64))
-    os.environ |= {"SLURM_CPUS_PER_TASK": "21", "LOCAL_WORLD_SIZE": "3"}
-    assert allocation.allocated_cores() == 21
-    os.environ["TORCHELASTIC_RUN_ID"] = "x"
-    assert allocation.allocated_cores() == 7
+    batch = size + more
+    steps = range(1, 1 + -(-count // batch))
+    assert {row for step in steps for row in rows(step, 0, 1)} == set(range(count))
+    assert sorted(row for rank in range(size) for row in rows(2, rank, size)) == sorted(rows(2, 0, 1))
 
 
 @pytest.mark.usefixtures("one_core")
 def test_ranks_with_nowhere_to_meet_say_so_at_once(capsys):
     os.environ |= {"SLURM_PROCID": "0", "SLURM_STEP_NUM_TASKS": "2"}
-    assert pretrain.main(phrases.arguments()) == 2
-    assert "MASTER_ADDR is not set" in capsys.readouterr().err
+    assert tiny.main("loop") == 2
+    assert "Export MASTER_ADDR" in capsys.readouterr().err
     with socket.create_server(("127.0.0.1", 0)) as taken:
         os.environ |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(taken.getsockname()[1])}
-        assert pretrain.main(phrases.arguments()) == 2
+        assert tiny.main("loop") == 2
     assert "a port that no other job uses" in capsys.readouterr().err
-
-
-def test_the_ranks_store_listens_only_on_the_address_of_master_addr():
-    store = ranks._store.__wrapped__("127.0.0.1", 0, first=True)
-    listening = [found.laddr for found in psutil.Process().net_connections() if found.status == "LISTEN"]
-    assert [address.ip for address in listening if address.port == store.port] == ["127.0.0.1"]
-
-
-@pytest.mark.usefixtures("one_core")
-@pytest.mark.parametrize(("seen", "index"), [(1, 0), (4, 3)])
-def test_the_trainer_is_told_the_gpu_that_its_rank_sees(seen, index, monkeypatch):
-    os.environ |= {"SLURM_PROCID": "3", "SLURM_STEP_NUM_TASKS": "4", "SLURM_LOCALID": "3"}
-    os.environ |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "1"}
-    monkeypatch.setattr(ranks.devices, "use_gpu", lambda: True)
-    monkeypatch.setattr(ranks, "dist", dist := mock.Mock(**{"is_initialized.return_value": False}))
-    monkeypatch.setattr(ranks, "_store", lambda *_: torch.distributed.HashStore())
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: seen)
-    monkeypatch.setattr(torch.cuda, "set_device", set_device := mock.Mock())
-    monkeypatch.setattr(torch.cuda, "current_device", lambda: set_device.call_args.args[0])
-    with ranks.joined():
-        assert os.environ["LOCAL_RANK"] == str(index)
-    assert dist.init_process_group.call_args.kwargs["device_id"] == torch.device("cuda", index)
 
 
 # Imports cost far more than these runs, so one pair of processes makes them all.
 SEVERAL_RUNS = """
 import json, os, signal, sys
-import torch
-from course.workloads import finetune, pretrain, ranks
+import psutil, pytest
+sys.path.append(sys.argv[2])
+from course.workloads import ranks
+from tests.workloads import tiny
+from tests.workloads.test_checkpoints import small_gpu
 
-def warn_one_rank(owner, name, at):
-    real = getattr(owner, name)
-    def wrapped(*args, **kwargs):
-        if me.rank == 1 and at(*args):
-            setattr(owner, name, real)
-            signal.raise_signal(signal.SIGUSR1)
-        return real(*args, **kwargs)
-    setattr(owner, name, wrapped)
-
-bert, gpt = json.loads(sys.argv[1])
-with ranks.joined() as me:
-    home = os.getcwd()
-    if me.rank == 1:  # as on a node that shares no file system
-        os.chdir("other node")
-    ended = [pretrain.main([*bert, "--out=bert"]), pretrain.main([*bert, "--data=absent.txt"])]
-    for out in ("bert-resumed", "bert-stopped"):
-        warn_one_rank(pretrain, "learning_rate", lambda args, step: step == 4)
-        ended += [pretrain.main([*bert, f"--out={out}"])]
-    ended += [pretrain.main([*bert, "--out=bert-resumed", "--resume", os.environ["SLURM_JOB_ID"]])]
-    assert me.first or not os.listdir()
+me, cases, ended, home = ranks.Ranks(), json.loads(sys.argv[1]), {}, os.getcwd()
+port = int(os.environ["MASTER_PORT"])
+print("listens", [x.laddr.ip for x in psutil.Process().net_connections() if x.status == "LISTEN" and x.laddr.port == port])
+for case, words in cases.items():
+    os.chdir("other node" if me.rank == 1 and case in ("pretrain", "elmo") else home)  # it shares no file system
+    ended[case] = [tiny.main(*words, f"--out={case}")]
+    with pytest.MonkeyPatch.context() as patch:
+        tiny.signal_at(patch, {4} if me.rank == 1 else {})
+        ended[case] += [tiny.main(*words, f"--out={case}-{name}") for name in ("resumed", "stopped")]
+    ended[case] += [tiny.main(*words, f"--out={case}-resumed", "--resume", os.environ["SLURM_JOB_ID"])]
     os.chdir(home)
-    ended += [finetune.main([*gpt, "--out=gpt"]), finetune.main([*gpt, "--batch=3"])]
-    for out in ("gpt-resumed", "gpt-stopped"):
-        warn_one_rank(finetune.Report, "on_step_begin", lambda self, args, state, control: state.global_step == 2)
-        ended += [finetune.main([*gpt, f"--out={out}"])]
-    ended += [finetune.main([*gpt, "--out=gpt-resumed", "--resume", os.environ["SLURM_JOB_ID"]])]
-    # Ranks that go their own ways.
-    pretrain.bert.Learner.step = lambda self, *args: next(self.model.parameters()).data.add_(me.rank).mean()
-    ended += [pretrain.main([*bert, "--out=apart"])]
-    print("ended", me.gather(ended))
-"""
+with pytest.MonkeyPatch.context() as patch:
+    if me.rank == 1:
+        patch.setattr(ranks.Learner, "learn", small_gpu(1))
+    ended["others"] = [tiny.main(*cases["finetune"], "--out=split")]
+    ended["others"] += [tiny.main(*cases["pretrain"], "--data=absent.txt"), tiny.main(*cases["shard"], "--batch=3")]
+    patch.setattr(ranks.Learner, "add_gradients", lambda self: None)
+    ended["others"] += [tiny.main(*cases["elmo"], "--out=apart")]
+with pytest.MonkeyPatch.context() as patch:
+    held = []
+    tiny.in_each_step(patch, lambda x, _: held.append(sum(w.to_local().numel() for w in x.model.parameters()) / sum(w.numel() for w in x.model.parameters())))
+    tiny.main(*cases["shard"], "--out=measured", "--steps=1")
+    print(f"rank 0 holds {held[0]:.1f}")
+print("ended", json.dumps(me.gather(ended)))
+"""  # noqa: E501
 
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("one_core")
-def test_two_nodes_match_one_rank_and_stop_and_resume_together(arguments, submit, capsys):
-    config = json.loads((path := Path("model/config.json")).read_text())
-    path.write_text(json.dumps(config | dict.fromkeys(("attn_pdrop", "embd_pdrop", "resid_pdrop"), 0)))
+def test_two_nodes_match_one_rank_and_stop_and_resume_together(submit):
+    cases = {case: tiny.command(case) for case in tiny.CASES}
+    cases["shard"] = [*cases["chat"], "--shard", "--pass-tokens=2048"]
+    cases["shard-all"] = [*cases["chat"], "--shard", "--lora=0"]
     Path("other node").mkdir()
-    # Seven rows and then three, so the shares are unequal, and in two passes on one rank only.
-    bert, gpt = [*phrases.arguments(), "--pass-tokens=36"], [*arguments, "--steps=6", "--rate=0.001"]
-    job = submit(SEVERAL_RUNS, json.dumps([bert, gpt]))
+    job = submit(SEVERAL_RUNS, json.dumps(cases), str(REPOSITORY))
     assert job.wait(800).state == "COMPLETED", job.tail(60)
     log = job.log.read_text()
-    assert f"ended {[[0, 2, 75, 75, 0, 0, 2, 75, 75, 0, 2]] * 2}" in log
-    assert "The next that they can is 4" in log
-    assert log.count("held-out loss:") == 4
-    (apart,) = map(Run, Path("apart").iterdir())
+    expected = {case: [0, 75, 75, 0] for case in cases} | {"others": [0, 2, 2, 2]}
+    assert json.loads(re.search(r"ended (\[.*)", log)[1]) == [expected] * 2
+    assert not list(Path("other node").iterdir())
+    assert re.search(r"listens \['127[\d.]+'\]", log)
+    assert "rank 0 holds 0.5" in log
+    assert "--batch must be a multiple of 2" in log
+    apart = tiny.newest("apart")
     assert (apart.record["status"], (apart.folder / "model").exists()) == ("failed", False)
     assert "different weights" in apart.record["failure"]
-    assert (apart.folder / "rank-0-model/model.safetensors").exists()
+    assert (apart.folder / "rank-0-model/weights.pt").exists()
 
-    assert (pretrain.main([*bert, "--out=bert-alone"]), finetune.main([*gpt, "--out=gpt-alone"])) == (0, 0)
-    for name in ("bert", "gpt"):
-        first, second = record(name)["ranks"]
+    def assert_close(one, other, tolerance=3e-4):
+        torch.testing.assert_close(tiny.weights(one), tiny.weights(other), rtol=0, atol=tolerance, msg=str(one))
+
+    assert_close(tiny.newest("split"), tiny.newest("finetune"))
+    for case, words in cases.items():
+        first, second = (together := tiny.newest(case)).record["ranks"]
         assert (first["host"], second["host"], first["weights"]) == ("node1", "node2", second["weights"])
-        assert first["weights"] == record(f"{name}-resumed")["ranks"][1]["weights"]
-        torch.testing.assert_close(weights(name), weights(f"{name}-alone"), rtol=0, atol=2e-4)
-    assert record("bert")["ranks"][0]["weights"] != record("gpt")["ranks"][0]["weights"]
-
-    assert pretrain.main([*bert, "--out=bert-stopped", "--resume", job.id]) == 0
-    torch.testing.assert_close(weights("bert-stopped"), weights("bert"), rtol=0, atol=2e-4)
-    assert finetune.main([*gpt, "--out=gpt-stopped", "--resume", job.id]) == 2
-    assert "another number of ranks" in capsys.readouterr().err
+        assert_close(tiny.newest(f"{case}-resumed"), together, 0)
+        assert_close(alone := tiny.train(*words, out=f"{case}-alone"), together)
+        losses = [[row.get("loss") or row["eval_loss"] for row in run.metrics] for run in (alone, together)]
+        assert losses[0] == pytest.approx(losses[1], abs=0.002), case
+        assert_close(tiny.train(*words, "--resume", job.id, out=f"{case}-stopped"), together)  # now on one rank
 
 
 MEET_AND_WAIT = """
 import os, pathlib, time
 from course.workloads import ranks
 
-with ranks.joined() as me:
-    pids = me.gather(os.getpid())
-    print("met", set(me.gather(os.environ["SLURM_JOB_ID"])), "last", pids[-1], flush=True)
-    while not pathlib.Path("go").exists():  # as NCCL does, it does not notice that the other is dead
-        time.sleep(0.2)
-    print("sum", me.total(me.rank + 1))
+me = ranks.Ranks()
+pids = me.gather(os.getpid())
+print("met", set(me.gather(os.environ["SLURM_JOB_ID"])), "last", pids[-1], flush=True)
+while not pathlib.Path("go").exists():  # as NCCL does, it does not notice that the other is dead
+    time.sleep(0.2)
+print("sum", me.total(me.rank + 1))
+ranks.dist.destroy_process_group()
 """
 
 

@@ -16,8 +16,8 @@ import pytest
 from course import export
 from course.errors import CourseError
 from course.widgets.scorer import Scorer
-from course.workloads import curves, texts
-from course.workloads.runs import Run
+from course.workloads.runs import Problem
+from course.workloads.saved import SavedRun
 from tests.support import eventually
 
 LABELS = ["<i>no</i>", "yes"]
@@ -50,7 +50,7 @@ def trained(tmp_path_factory, private_home):
     env = {"SLURM_JOB_ID": "41", "SLURM_JOB_GPUS": "0", "COURSE_PLACEHOLDER_GPUS": "1"}
     done = workload("sentiment", *options, PYTHONPATH=str(export.library(folder / "lib")), **env)
     assert done.returncode == 0, done.stderr
-    return Run(folder / "sentiment-41"), data, done.stdout
+    return SavedRun(folder / "sentiment-41"), data, done.stdout
 
 
 @pytest.fixture
@@ -62,8 +62,8 @@ def run(trained):
 def test_a_run_says_what_it_used_and_plots_its_metrics(trained):
     run, _, log = trained
     assert log.startswith("device: CPU, because the practice cluster's GPUs are placeholders")
-    assert "1 of 341 rows, which have no label" in log
-    assert "of 340 rows, which repeat" in log
+    assert "1 of 341 examples, which have no label" in log
+    assert "of 340 examples, which repeat" in log
     assert (run.record["labels"], run.record["precision"]) == (LABELS, "fp32")
     picture = ElementTree.parse(run.folder / "curves.svg")
     for name in ("accuracy", "loss", "eval_accuracy", "eval_loss"):
@@ -71,15 +71,21 @@ def test_a_run_says_what_it_used_and_plots_its_metrics(trained):
 
 
 def test_without_matplotlib_the_picture_says_why_it_has_no_curves(monkeypatch, capsys):
+    from course.workloads import sentiment
+
     monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
-    picture = ElementTree.fromstring(curves.svg([{"step": 1}]))
+    sentiment.draw_curves([{"step": 1}], Path("curves.svg"))
+    picture = ElementTree.parse("curves.svg")
     assert "no working matplotlib" in picture.findtext("{*}text")
     assert "matplotlib could not be imported" in capsys.readouterr().err
 
 
 def test_plain_keras_loads_the_model_and_finds_the_same_logits_and_accuracy(trained):
+    from course.workloads import sentiment
+
     run, data, _ = trained
-    _, held_out = texts.split(texts.read_labelled(data, "review", "mood")[0], 1000, 0, lambda example: example[0])
+    options = [f"--data={data}", "--text-column=review", "--label-column=mood"]
+    _, held_out, _ = sentiment.read_examples(sentiment.parse_arguments(options))
     code = """import json, sys, keras, tensorflow as tf
 model = keras.models.load_model(sys.argv[1])
 print(json.dumps([model(tf.constant(texts)).numpy()[:, 0].tolist() for texts in json.load(sys.stdin)]))"""
@@ -90,6 +96,20 @@ print(json.dumps([model(tf.constant(texts)).numpy()[:, 0].tolist() for texts in 
     accuracy = sum((logit > 0) == label for logit, (_, label) in zip(logits, held_out, strict=True)) / len(logits)
     assert 0.75 < run.record["metrics"]["accuracy"] == accuracy < 1
     assert run.metrics[-1]["eval_accuracy"] == pytest.approx(accuracy)
+
+
+def test_there_must_be_two_labels_and_only_the_fetched_reviews_get_new_names():
+    from course.workloads import sentiment
+
+    def labels(*found):
+        Path("a.csv").write_text("text,label\n" + "".join(f"film {n},{x}\n" for n, x in enumerate(found * 9)))
+        return sentiment.read_examples(sentiment.parse_arguments(["--data=a.csv"]))[2]
+
+    with pytest.raises(Problem, match=r"'so-so' \(9\).*`classify`"):
+        labels("pos", "neg", "so-so")
+    assert (labels("POS", "Neg"), labels(1, 0)) == (["neg", "pos"], ["0", "1"])
+    Path("a.source").write_text("IMDb reviews (Maas et al., 2011), from somewhere")
+    assert labels(1, 0) == ["negative", "positive"]
 
 
 def test_a_granted_gpu_that_tensorflow_cannot_use_stops_the_job_before_anything_is_read():
@@ -167,7 +187,7 @@ def test_the_box_follows_what_is_typed_and_says_when_its_program_is_gone(run):
 
 
 def test_a_damaged_model_is_explained(run):
-    copy = Run(shutil.copytree(run.folder, Path("copy")))
+    copy = SavedRun(shutil.copytree(run.folder, Path("copy")))
     (copy.folder / "model.keras").write_bytes(b"half")
     with pytest.raises(CourseError, match="Cannot load the model"):
         Scorer(copy)

@@ -2,7 +2,7 @@ import itertools
 import math
 
 from course.authoring.answers import choice_cases, edited, gpu_header, python_setup
-from course.workloads.runs import Run
+from course.workloads.saved import SavedRun
 
 
 def perplexity(solution, site):
@@ -95,7 +95,7 @@ def diagnosis(solution, site):
 
 def evidence(shown, root):
     (folder,) = root.glob("runs/*")
-    record = Run(folder).record
+    record = SavedRun(folder).record
     assert folder.name == f"finetune-{record['job_id']}"
     assert record["host"] in ("node1", "node2")
     assert record["settings"]["model"] == "distilbert/distilgpt2"

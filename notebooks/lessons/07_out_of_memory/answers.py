@@ -7,7 +7,7 @@ from torch.nn.functional import mse_loss
 from torch.utils.checkpoint import checkpoint
 
 from course.authoring.answers import choice_cases
-from course.workloads.runs import Run
+from course.workloads.saved import SavedRun
 
 
 def which_memory(solution, site):
@@ -181,7 +181,7 @@ def evidence(shown, root):
     assert "exceeded memory limit" in shown["host-oom"].lower()
     assert 22 < float(re.search(r"Peak: ([\d.]+) MiB", shown["timeline"])[1]) < 27
     (folder,) = root.glob("runs/footprint-*")
-    peaks = {name: report["peak_bytes"] for name, report in Run(folder).record["reports"].items()}
+    peaks = {name: report["peak_bytes"] for name, report in SavedRun(folder).record["reports"].items()}
     assert [name for name, peak in peaks.items() if peak < 1 << 30] == ["LoRA and accumulation"]
     assert max(peaks, key=peaks.get) == "no fix"
     (whole, loss), (quantized, quantized_loss), (pruned, pruned_loss) = (

@@ -1,7 +1,7 @@
 import re
 
 from course.authoring.answers import choice_cases, edited, gpu_header
-from course.workloads.runs import Run
+from course.workloads.saved import SavedRun
 
 
 def make_vectorizer(solution, site):
@@ -130,7 +130,7 @@ def remedies(solution, site):
 
 def evidence(shown, root):
     (folder,) = root.glob("runs/*")
-    record = Run(folder).record
+    record = SavedRun(folder).record
     assert folder.name == f"sentiment-{record['job_id']}"
     assert record["host"] in ("node1", "node2")
     assert f"Job {record['job_id']} COMPLETED" in shown["submit"]

@@ -6,7 +6,7 @@ from safetensors.torch import load_file
 from torch.utils.data import DataLoader, DistributedSampler
 
 from course.authoring.answers import edited
-from course.workloads.runs import Run
+from course.workloads.saved import SavedRun
 
 
 def make_loader(solution, site):
@@ -154,7 +154,7 @@ def evidence(shown, root):
     apart, yours, ddp = (float(number) for number in re.findall(r"up to (\S+)", shown["toy-job"]))
     assert apart > 1e-3 > 1e-6 > max(yours, ddp)
 
-    one, two = (Run(folder).record for folder in sorted(root.glob("runs/finetune-*"), key=job_id))
+    one, two = (SavedRun(folder).record for folder in sorted(root.glob("runs/finetune-*"), key=job_id))
     assert (one["world_size"], two["world_size"]) == (1, 2)
     assert two["samples"] == {"before": [], "after": []}
     assert len({rank["weights"] for rank in two["ranks"]}) == 1
@@ -167,6 +167,13 @@ def evidence(shown, root):
     assert "[MASK]" in shown["try-mask"]
     pretraining_evidence(shown, root)
     tensorflow_evidence(shown, root)
+
+    (elmo,) = (SavedRun(folder).record for folder in root.glob("runs/elmo-*"))
+    assert (elmo["world_size"], elmo["metrics"]["eval_loss_after"] < 5.2) == (6, True)
+    similarities = numpy.array(re.findall(r"layer \d: (\S+)", shown["elmo-vectors"]), float)
+    same_use, other_use = similarities.reshape(2, 3)
+    assert same_use[0] == other_use[0] == 1
+    assert all(same_use[1:] > other_use[1:])
 
 
 def job_id(folder):
@@ -183,7 +190,7 @@ def pretraining_evidence(shown, root):
     assert re.search(r"best films\. +the ", shown["fill-mask"])
     assert re.search(r"watch this \[MASK\]\. +(film|movie) ", shown["fill-mask"])
 
-    (six,) = map(Run, root.glob("runs/pretrain-*"))
+    (six,) = map(SavedRun, root.glob("runs/pretrain-*"))
     assert six.record["metrics"]["eval_loss_after"] < six.record["metrics"]["eval_loss_before"] - 0.2
     alone = pretrain.pretrain(
         pretrain.parse_arguments([f"--data={Store.at(None).reviews}", "--out=alone", "--size=small"])
@@ -216,7 +223,7 @@ def tensorflow_evidence(shown, root):
     assert losses(one_node)[-1] < losses(one_node)[0] - 0.1
     assert numpy.allclose(losses(two_nodes)[:2], losses(one_node)[:2], rtol=0, atol=0.002)
     assert numpy.allclose(losses(two_nodes), losses(one_node), rtol=0, atol=0.06)  # rounding grows
-    records = [Run(folder).record for folder in root.glob("runs/mirrored-*")]
+    records = [SavedRun(folder).record for folder in root.glob("runs/mirrored-*")]
     assert [(record["replicas"], record["metrics"]["accuracy"] > 0.62) for record in records] == [(2, True)] * 2
     assert len(list(root.glob("runs/mirrored-*/model.keras"))) == 2
 

@@ -1,3 +1,4 @@
+import argparse
 import csv
 import gzip
 import io
@@ -14,11 +15,26 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from course.assets import reviews
-from course.errors import CourseError
-from course.workloads import delimited, imdb, tables, texts
+from course.workloads import data
+from course.workloads.runs import Problem, Run
 
 EXAMPLES = [('Bad; "really", bad', 0), ("Très bon", 1)]
 CELLS = st.text(st.sampled_from('ab ,;\t|"\né\x85\u2028')).map(lambda text: text.strip(" "))
+
+
+def options(path, text_column=None, label_column=None, encoding=None):
+    return argparse.Namespace(data=path, text_column=text_column, label_column=label_column, encoding=encoding)
+
+
+def read(path, text_column=None):
+    return [text for (text,) in data.read(options(path, text_column))]
+
+
+def labelled(*args, **kwargs):
+    """With each label's place in the alphabet."""
+    found = data.labelled(options(*args, **kwargs))
+    labels = sorted({label.casefold() for _, label in found})
+    return [(text, labels.index(label.casefold())) for text, label in found], labels
 
 
 def saved(name, content, encoding="utf-8"):
@@ -29,7 +45,7 @@ def saved(name, content, encoding="utf-8"):
 @given(st.lists(st.text(), min_size=1), st.sampled_from(["\n", "\r\n", "\n\n"]), st.booleans(), st.booleans())
 def test_json_lines_are_read_back_however_they_were_saved(rows, ending, mark, ascii):
     content = "\ufeff" * mark + ending.join(json.dumps({"Text": row}, ensure_ascii=ascii) for row in rows)
-    assert texts.read(saved("data.jsonl", content)) == rows
+    assert read(saved("data.jsonl", content)) == rows
 
 
 @given(
@@ -44,18 +60,19 @@ def test_a_table_is_read_back_however_it_was_saved(rows, separator, ending, quot
     assume(separator != "\t" or not any("\n" in "".join(row) and "\t" in "".join(row) for row in rows))
     writer = csv.writer(content := io.StringIO(), delimiter=separator, lineterminator=ending, quoting=quoting)
     writer.writerows([*title, ["Mood ", "TEXT"], *rows])
-    found = tables.rows(saved("data.csv", content.getvalue(), "utf-8-sig"), label_column="mood")
-    assert [(row.label, row.text) for row in found] == rows
+    found = data.rows(options(saved("data.csv", content.getvalue(), "utf-8-sig")), "mood")
+    assert [(label, text) for text, label in found] == rows
 
 
 @given(st.text(st.sampled_from('text,;\t"\n\r{}:1')), st.sampled_from(["a.csv", "a.txt", "a.jsonl"]))
 def test_any_content_is_read_or_explained(content, name):
     try:
-        lines = [row.number for row in tables.rows(saved(name, "text,label\n" * (name == "a.csv") + content))]
-    except CourseError as error:
+        found = read(saved(name, "text,label\n" * (name == "a.csv") + content))
+    except Problem as error:
         assert name in str(error)
+        assert isinstance(error.__context__, Problem)  # so the words are ours
     else:
-        assert lines == sorted(set(lines))
+        assert len(found) <= len(content.splitlines())
 
 
 @pytest.mark.parametrize(
@@ -69,7 +86,7 @@ def test_any_content_is_read_or_explained(content, name):
     ],
 )
 def test_labelled_files_as_people_save_them(name, content, encoding):
-    assert texts.read_labelled(saved(name, content, encoding or "utf-8"), encoding=encoding)[0] == EXAMPLES
+    assert labelled(saved(name, content, encoding or "utf-8"), encoding=encoding)[0] == EXAMPLES
 
 
 @pytest.mark.parametrize(
@@ -99,46 +116,49 @@ def test_labelled_files_as_people_save_them(name, content, encoding):
     ],
 )
 def test_every_row_is_kept(name, content, expected):
-    assert texts.read(saved(name, content)) == expected
+    assert read(saved(name, content)) == expected
 
 
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
         ("a.jsonl", '{"text": "a", "label": 1}\ntext,label', "line 2 is not a JSON object"),
-        ("a.jsonl", '{"review": "a"}', "keys are: review. Choose one with --text-column"),
-        ("a.jsonl", '{"text": "a", "text": "b"}', "2 keys named 'text'"),
+        (
+            "a.jsonl",
+            '{"review": "a"}',
+            "line 1: One column must be named .text.. Its columns are: review. An option such as --text-column",
+        ),
+        ("a.jsonl", '{"text": "a", "Text": "b"}', "columns are: text, Text"),
         ("a.jsonl", '{"text": ["a"], "label": 1}', "a list or an object"),
         ("a.csv", "My title\nreview;stars\na;1", "columns are: review, stars"),
         ("a.csv", "kind,body\ntext,hello", "columns are: kind, body"),
-        ("a.csv", "text,stars\na,1", "Choose one with --label-column"),
-        ("a.csv", "text,Text,label\na,b,1", "2 columns named 'text'. Its columns are: text, Text, label"),
-        ("a.csv", 'text,label\n"a\nb",1\nc, d,0', "line 4 has 3 cells"),
-        ("a.csv", 'text,label\n"a,1\nb,0\n', "line 2 has a stray quotation mark"),
-        ("a.csv", "text,label\na,pos\nb,neg\nc,neg\nd,so-so", "'so-so' .1 from line 5"),
+        ("a.csv", "text,stars\na,1", "must be named 'label'"),
+        ("a.csv", "text,Text,label\na,b,1", "must be named 'text'. Its columns are: text, Text, label"),
+        ("a.csv", 'text,label\n"a\nb",1\nc, d,0', "Line 4 .*it has 3 cells"),
+        ("a.csv", 'text,label\n"a,1\nb,0\n', "Line 2 has a stray"),
         ("a.csv", "text,label\né,1", "not UTF-8.*--encoding cp1252"),
         ("a.csv", "\n", "is empty"),
         ("a.csv", "id,body\n1,a\n3,phone; text; email\n4,b; c\n", "columns are: id, body"),
-        ("a.csv", "review\ngood\ntext\nbad\n", "Line 3 has that name, but what is above it may be data"),
-        ("a.csv", "Text\n\ntext,label\na,1\n", "header on line 1 or on line 3"),
-        ("a.tsv", 'text\tlabel\n"a\t1\nb\nc\t0\nd"\t1\n', "line 2 begins a quotation"),
-        ("a.json", '[{"text": "a", "label": 1}, 3, []]', "item 2 has no key named 'label'"),
-        ("a.json", '[{"text": "a", "label": 1}', "not one JSON array"),
+        ("a.csv", "review\ngood\ntext\nbad\n", "columns are: review"),
+        ("a.csv", "Text\n\ntext,label\na,1\n", "Two rows could be its header"),
+        ("a.tsv", 'text\tlabel\n"a\t1\nb\nc\t0\nd"\t1\n', "Line 2 .*seems to join several rows"),
+        ("a.json", '[{"text": "a", "label": 1}, 3, []]', "item 2 is not a JSON object"),
+        ("a.json", '[{"text": "a", "label": 1}', "line 1 column 27"),
         ("a.xls", "PK", "save it as CSV"),
-        ("a.xlsx", "PK", "not an Excel file"),
-        ("a.parquet", "PAR1", "not a Parquet file"),
-        ("a.csv.gz", "text,label", "not a gzip file"),
+        ("a.xlsx", "PK", "not a zip file"),
+        ("a.parquet", "PAR1", "Parquet file size"),
+        ("a.csv.gz", "text,label", "Not a gzipped file"),
     ],
 )
 def test_a_bad_file_is_explained(name, content, message):
-    with pytest.raises(CourseError, match=message):
-        texts.read_labelled(saved(name, content, "cp1252"))
+    with pytest.raises(Problem, match=message):
+        labelled(saved(name, content, "cp1252"))
 
 
 @given(st.lists(st.tuples(*[st.text('ab "', min_size=1).filter(str.strip)] * 2), min_size=1))
 def test_a_tsv_that_quotes_nothing_has_a_row_for_each_line(rows):
     content = "text\tlabel\n" + "".join(f"{text}\t{label}\n" for text, label in rows) + '"lone\t1\nx"y\t0\n'
-    found = [(row.text, row.label) for row in tables.rows(saved("a.tsv", content), label_column="label")]
+    found = [tuple(row) for row in data.rows(options(saved("a.tsv", content)), "label")]
     assert found == [*rows, ('"lone', "1"), ('x"y', "0")]
 
 
@@ -154,17 +174,13 @@ def test_a_tsv_that_quotes_nothing_has_a_row_for_each_line(rows):
     ],
 )
 def test_columns_are_chosen_by_number(content, text, label, expected):
-    found = tables.rows(saved("a.csv", content, "latin-1"), text, label, "latin-1")
-    assert [(row.text, row.label) for row in found] == expected
+    found = data.rows(options(saved("a.csv", content, "latin-1"), text, encoding="latin-1"), *filter(None, [label]))
+    assert [(*row, "")[:2] for row in found] == expected
 
 
-@pytest.mark.parametrize(
-    ("content", "message"),
-    [("a,b\n", "has 2 column.* asked for column 3"), ("a,b;c,d;e\n", "separated by ',' or by ';'")],
-)
-def test_a_column_number_that_is_in_doubt_is_refused(content, message):
-    with pytest.raises(CourseError, match=message):
-        texts.read(saved("a.csv", content), "3")
+def test_a_column_number_that_the_table_lacks_is_refused():
+    with pytest.raises(Problem, match="must be named '3'"):
+        read(saved("a.csv", "a,b\n"), "3")
 
 
 def workbook(*sheets):
@@ -190,82 +206,78 @@ def test_excel_parquet_and_gzip_give_the_same_examples():
     ]
     for path in files:
         (packed := Path(f"{path}.GZ")).write_bytes(gzip.compress(path.read_bytes()))
-        assert texts.read_labelled(path) == texts.read_labelled(packed) == (EXAMPLES, ["0", "1"])
+        assert labelled(path) == labelled(packed) == (EXAMPLES, ["0", "1"])
 
 
 def test_a_workbook_loses_no_row_to_a_wrong_size_or_a_second_sheet():
     with zipfile.ZipFile(workbook([["text"], ["a"], ["b"]])) as whole, zipfile.ZipFile("b.xlsx", "w") as wrong:
         for name in whole.namelist():
             wrong.writestr(name, re.sub(rb'<dimension ref="[\w:]+"', b'<dimension ref="A1:A2"', whole.read(name)))
-    assert texts.read(Path("b.xlsx")) == ["a", "b"]
-    assert texts.read(workbook([[1, "a"], [2]]), "2") == ["a", ""]
-    with pytest.raises(CourseError, match="several sheets"):
-        texts.read(workbook([["text"], ["a"]], [["text"], ["b"]]))
+    assert read(Path("b.xlsx")) == ["a", "b"]
+    assert read(workbook([[1, "a"], [2]]), "2") == ["a", ""]
+    with pytest.raises(Problem, match="One sheet, and no other"):
+        read(workbook([["text"], ["a"]], [["text"], ["b"]]))
 
 
 def test_a_python_without_a_formats_package_says_which(monkeypatch):
     for path, package in ((parquet(text=["a"]), "pyarrow"), (workbook([["text"]]), "openpyxl")):
         monkeypatch.setitem(sys.modules, package, None)
-        with pytest.raises(CourseError, match=f"needs the package {package}"):
-            texts.read(path)
+        with pytest.raises(Problem, match=package):
+            read(path)
 
 
 def test_a_packed_file_that_is_cut_short_or_too_large_is_refused(monkeypatch):
     (path := Path("a.txt.gz")).write_bytes(gzip.compress(b"a film\n" * 1000))
     Path("cut.txt.gz").write_bytes(path.read_bytes()[:-9])
-    with pytest.raises(CourseError, match="is damaged"):
-        texts.read(Path("cut.txt.gz"))
-    monkeypatch.setattr(tables, "MAX_UNPACKED", 6999)
+    with pytest.raises(Problem, match="ended before the end"):
+        read(Path("cut.txt.gz"))
+    monkeypatch.setattr(data, "MAX_BYTES", 6999)
     for large in (path, workbook([["text"]])):
-        with pytest.raises(CourseError, match="when unpacked"):
-            texts.read(large)
-    monkeypatch.setattr(texts, "MAX_BYTES", 6999)
-    with pytest.raises(CourseError, match="holds over"):
-        texts.read(parquet(text=["a film"] * 1000))
+        with pytest.raises(Problem, match="when unpacked"):
+            read(large)
+    with pytest.raises(Problem, match="holds over"):
+        read(parquet(text=["a film"] * 1000))
 
 
 def test_the_commoner_label_of_a_repeated_text_wins_and_a_tie_is_left_out(capsys):
     path = saved("a.csv", "text,label\nGood,0\n" + "good,1\n" * 9 + "so-so,0\nso-so,1\nbad,0\n")
-    assert set(texts.read_labelled(path)[0]) == {("good", 1), ("bad", 0)}
-    assert capsys.readouterr().out.splitlines() == [
-        "left out: 1 of 13 rows, which have a text that more often has the other label",
-        "left out: 2 of 13 rows, which have a text that has both labels equally often",
-    ]
+    train, held_out = data.split(data.labelled(options(path)), 1, seed=0)
+    assert {*train, *held_out} == {("Good", "1"), ("bad", "0")}
+    assert "left out: 1 of 13 examples, which have two labels equally often" in capsys.readouterr().out
 
 
-def test_line_breaks_and_label_names_are_changed_only_in_the_fetched_reviews(monkeypatch):
+def test_line_breaks_are_changed_only_in_the_fetched_reviews(monkeypatch):
     def from_hub(scratch):
         scratch.mkdir()
         return [("a<br />b", 0), ("c", 1)]
 
-    def read():
-        return imdb.with_line_breaks(path, texts.read(path)), texts.read_labelled(path)[1]
+    def texts(path):
+        args = argparse.Namespace(**vars(options(path)), held_out=1, seed=0, out=Path("runs"))
+        return sorted(text for part in data.texts(args, Run("w", args)) for text in part)
 
     monkeypatch.setattr(reviews, "_from_hub", from_hub)
     reviews.download(path := Path("reviews.jsonl"), print)
-    assert read() == (["a\nb", "c"], ["negative", "positive"])
-    path.write_text(path.read_text().replace('"c"', '"mine"'))
-    assert read() == (["a<br />b", "mine"], ["0", "1"])
+    assert texts(path) == ["a\nb", "c"]
+    assert texts(saved("mine.jsonl", path.read_text())) == ["a<br />b", "c"]
 
 
 def test_an_endless_line_is_refused(monkeypatch):
-    monkeypatch.setattr(delimited, "MAX_ROW", 10)
-    with pytest.raises(CourseError, match="line 2 is over 10 characters"):
-        texts.read(saved("a.txt", "short\n" + "x" * 11))
+    monkeypatch.setattr(data, "MAX_ROW", 10)
+    with pytest.raises(Problem, match="Line 2 is over 10 characters"):
+        read(saved("a.txt", "short\n" + "x" * 11))
 
 
 def test_what_is_left_out_is_counted(capsys):
-    path = saved("a.csv", "Review_Text,y\na,1\nb,0\nc,\n ,1\nA ,1\n")
-    examples, labels = texts.read_labelled(path, "review text", "y")
-    train, held_out = texts.split(examples, 1, seed=0, text=lambda example: example[0])
-    assert (sorted(train + held_out), labels) == ([("a", 1), ("b", 0)], ["0", "1"])
+    path = saved("a.csv", "Review_Text,y\na,Yes\nb,no\nc,\n ,yes\nA ,YES\n")
+    train, held_out = data.split(data.labelled(options(path, "review text", "y")), 1, seed=0)
+    assert sorted(train + held_out) == [("a", "Yes"), ("b", "no")]
     assert capsys.readouterr().out.splitlines() == [
-        "left out: 1 of 5 rows, which have no label",
-        "left out: 1 of 4 rows, which have no text",
-        "left out: 1 of 4 rows, which repeat an earlier text",
+        "left out: 1 of 5 examples, which have no label",
+        "left out: 1 of 4 examples, which are empty or cannot be read",
+        "left out: 1 of 4 examples, which repeat an earlier one",
     ]
 
 
 def test_no_held_out_text_is_also_trained_on():
-    train, held_out = texts.split([str(n % 50) for n in range(500)], held_out=8, seed=1)
+    train, held_out = data.split([(str(n % 50), "") for n in range(500)], held_out=8, seed=1)
     assert (len(train), len(held_out), set(train) & set(held_out)) == (42, 8, set())
