@@ -5,9 +5,11 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from course import memory
+    from course.authoring.portable import source
     from course.errors import CourseError
     from course.notebook.checking import check, hint, needs
     from course.notebook.cluster import connect, results, submit
+    from course.notebook.once import once
     from course.software.lmod import module
     from course.widgets.job import watch
     from course.widgets.memory import explore_memory, plot_memory
@@ -23,10 +25,12 @@ __all__ = [
     "memory",
     "module",
     "needs",
+    "once",
     "plot_memory",
     "progress",
     "results",
     "scorer",
+    "source",
     "submit",
     "watch",
 ]
@@ -35,6 +39,8 @@ __all__ = [
 _HOMES = {
     "notebook.cluster": ("connect", "results", "submit"),
     "notebook.checking": ("check", "hint", "needs"),
+    "notebook.once": ("once",),
+    "authoring.portable": ("source",),
     "errors": ("CourseError",),
     "software.lmod": ("module",),
     "widgets.job": ("watch",),

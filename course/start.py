@@ -28,6 +28,8 @@ Say = Callable[[str], object]
 # So that neither a question about news nor a narrow window hides part of a lesson.
 _LAB_DEFAULTS = {
     "@jupyterlab/apputils-extension:notification": {"fetchNews": "false", "checkForUpdates": False},
+    # So that a panel's buttons work while a cell waits for a job.
+    "@jupyterlab/apputils-extension:kernels-settings": {"commsOverSubshells": "perCommTarget"},
     "@jupyterlab/notebook-extension:tracker": {"codeCellConfig": {"lineNumbers": False, "lineWrap": True}},
 }
 

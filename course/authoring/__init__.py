@@ -4,6 +4,7 @@ from course.authoring.dryrun import Call, DryRun, Ran
 from course.authoring.fakes import JOB_ID, NODE
 from course.authoring.jobscript import JobScript
 from course.authoring.judging import call, choices, commands, text
+from course.authoring.portable import must_work_in_a_job
 from course.curriculum.exercises import Crashed, Untouched, Wrong, exercise, short
 from course.errors import Unavailable
 from course.sites import Site
@@ -25,6 +26,7 @@ __all__ = [
     "choices",
     "commands",
     "exercise",
+    "must_work_in_a_job",
     "require_tensorflow",
     "require_torch",
     "short",

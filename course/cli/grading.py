@@ -39,6 +39,9 @@ def grade(
     lessons: Annotated[str | None, typer.Option(help="Those that count, such as 01,02,05. It is remembered.")] = None,
     lessons_from: LessonsFrom = None,
     without: Annotated[str | None, typer.Option(help="Exercises that do not count. It is remembered.")] = None,
+    optional: Annotated[
+        str | None, typer.Option(help="Optional exercises that count, or all. It is remembered.")
+    ] = None,
     lesson: Annotated[list[str] | None, typer.Option(help="Only this lesson, for this run. Repeat it.")] = None,
     roster: Annotated[Path | None, typer.Option(help="A CSV from Moodle or Canvas, to fill in a copy of.")] = None,
     column: Annotated[str | None, typer.Option(help="The roster's column for the marks.")] = None,
@@ -67,7 +70,7 @@ def grade(
         raise CourseError("--partition and --time are for the job array. Add --slurm, or leave them out.")
     if column and not roster:
         raise CourseError("--column names a column of the roster. Add --roster FILE.")
-    options = Options(site, account, lessons, without, lesson or (), bool(share), lessons_from)
+    options = Options(site, account, lessons, without, lesson or (), bool(share), lessons_from, optional)
     syllabus = Syllabus.of(submissions, out, options)
     sheet = Roster.read(roster, column) if roster else None
     with scratch.folder() as folder:

@@ -2,7 +2,7 @@
 
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -27,6 +27,9 @@ def check(
     folder: Annotated[Path, typer.Argument(help="A lesson's folder, or a folder of lessons.")],
     site: SiteOption = None,
     account: Account = None,
+    mutate: Annotated[
+        bool, typer.Option("--mutate", help="List small changes to the solutions that still pass.")
+    ] = False,
     as_json: Json = False,
 ) -> None:
     """Test that starters fail, that solutions pass, and that answers.py is judged as it says. No job is run."""
@@ -34,10 +37,12 @@ def check(
     from course.workspace import chosen_site
 
     reports = []
-    for report in verify_folder(folder, chosen_site(site, account)[1]):
+    for report in verify_folder(folder, chosen_site(site, account)[1], mutate):
         reports.append(report)
         if not as_json:
-            typer.echo(f"{report.status:<8}{report.lesson}: {report.exercises} exercise(s), {report.answers} answer(s)")
+            tried = f"{report.answers} answer(s)" + (f", {report.mutants} mutant(s)" if mutate else "")
+            core = f". Its core takes about {report.core_minutes} minutes" if report.core_minutes else ""
+            typer.echo(f"{report.status:<8}{report.lesson}: {report.exercises} exercise(s), {tried}{core}")
             for line in (*report.failures, *report.skipped, *report.notes):
                 typer.echo(f"        {line}")
     if as_json:
@@ -67,17 +72,22 @@ def rehearse(
     lessons_from: LessonsFrom = None,
     size: Size = None,
     keep: Annotated[Path | None, typer.Option(help="Keep the executed notebooks and logs in this folder.")] = None,
+    restarts: Annotated[
+        Literal["end", "sections"] | None,
+        typer.Option(help="Restart the kernel there, run all cells above again, and fail if that submits a job."),
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Run the solutions, jobs included, and see every check pass."""
     from course.lessons.rehearse import rehearse
 
     results = []
-    for result in rehearse(lessons or (), site, account, size, keep, say, lessons_from):
+    for result in rehearse(lessons or (), site, account, size, keep, say, lessons_from, restarts):
         results.append(result)
         if not as_json:
             typer.echo(
-                f"{result.status:<8}{result.lesson}: {result.passed} of {result.checks} checks, {result.seconds} s. "
+                f"{result.status:<8}{result.lesson}: {result.passed} of {result.checks} checks, {result.seconds} s, "
+                f"of which {result.wait_seconds} s in the core. "
                 f"Its own cells took {result.core_seconds} core-seconds and {result.peak_mb} MB"
             )
             for line in filter(None, (*result.failures, *result.skipped, result.notebook)):

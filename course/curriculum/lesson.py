@@ -17,6 +17,7 @@ MAX_BYTES = 20 << 20  # of any one file
 
 Need = Literal["slurm", "lmod", "torch", "tensorflow", "assets", "apptainer", "nvcc", "horovod"]
 
+OPTIONAL = re.compile(r"(?m)^## Optional\b")
 _FRONT_MATTER = re.compile(r"\s*---[ \t]*\n(.*?)\n---[ \t]*(?:\n|\Z)", re.DOTALL)
 
 
@@ -25,6 +26,7 @@ class FrontMatter(BaseModel):
 
     title: str = Field(min_length=1, max_length=200)
     minutes: int = Field(gt=0)
+    wait_seconds: int = Field(default=0, ge=0)
     needs: tuple[Need, ...] = ()
     # Jupytext writes these when a lesson is edited in JupyterLab.
     jupytext: object = None
@@ -50,6 +52,18 @@ class Lesson:
     text: str  # a Jinja template, with empty lines in place of the front matter
     folders: tuple[Path, ...]  # its own, and then those in which a centre changes its sections
     templates: tuple[Path, ...]  # the folders in which `{% include %}` looks
+    wait_seconds: int = 0  # for which the cells of its core run
+
+    @property
+    def optional(self) -> list[str]:
+        """The ids of the exercises that come after the first heading `## Optional ...`."""
+        rest = self.text[found.start() :] if (found := OPTIONAL.search(self.text)) else ""
+        names = re.findall(r"(?m)^:answer: *(\w+)", rest)
+        return [id for id, exercise in self.exercises.items() if exercise.answer in names]
+
+    @property
+    def core(self) -> list[str]:
+        return [id for id in self.exercises if id not in self.optional]
 
     @property
     def number(self) -> str:
@@ -75,6 +89,7 @@ def read(folders: Sequence[Path], built_in: Path) -> Lesson:
         title=front.title,
         minutes=front.minutes,
         needs=front.needs,
+        wait_seconds=front.wait_seconds,
         exercises=exercises.load(name[:2], checks),
         text="\n" * found[0].count("\n") + source[found.end() :],  # so that errors have the file's line numbers
         folders=tuple(folders),

@@ -71,13 +71,20 @@ def of_job(slurm: Slurm, id: str, site: "Site | None" = None, log: Path | None =
 
 
 def after_failure(slurm: Slurm, id: str, ending: Status, site: "Site | None") -> str:
-    """What to show somebody who has followed a job to its end. Nothing, if it completed or they cancelled it."""
-    if ending.state in ("COMPLETED", "CANCELLED", status.UNKNOWN):
+    """What to show somebody who has followed a job to its end. Nothing, if all went well or they cancelled it."""
+    if ending.state in ("CANCELLED", status.UNKNOWN):
         return ""
     try:
-        return f"$ course diagnose {id}\n{of_job(slurm, id, site)}"
+        found = of_job(slurm, id, site)
     except CourseError as error:
-        return f"No diagnosis. {error}"
+        return "" if ending.state == "COMPLETED" else f"No diagnosis. {error}"
+    if ending.state != "COMPLETED":
+        return f"$ course diagnose {id}\n{found}"
+    if (
+        found.cause in ("none", "unknown", "preempted", "time-limit", "cancelled") or not found.line
+    ):  # it got past those
+        return ""
+    return f"The exit status was 0, but the log shows a failure.\n$ course diagnose {id}\n{found}"
 
 
 def _record(slurm: Slurm, used: Usage, id: str) -> _Record:

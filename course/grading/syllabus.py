@@ -30,12 +30,13 @@ class Options:
     only: Sequence[str] = ()  # lessons for this run, which are not remembered
     is_task: bool = False  # of a job array, which must use just the sites that the command has noted in `--out`
     lessons_from: Sequence[Path] | None = None
+    optional: str | None = None  # the optional exercises that count
 
 
 @dataclass(frozen=True)
 class Syllabus:
     lessons: tuple[str, ...]  # their numbers; none if nobody has stated them
-    without: tuple[str, ...]  # exercise ids
+    without: tuple[str, ...]  # exercise ids, with the optional exercises that do not count
     stated_by: str
     sites: list[sites.Site]  # newest first
     to_remember: dict[str, list[str]]
@@ -55,6 +56,9 @@ class Syllabus:
         for key, typed in (("lessons", options.lessons), ("without", options.without)):
             if typed is not None:
                 remembered[key] = listed(typed)
+        if options.optional is not None:
+            every = options.optional.strip().lower() == "all"
+            remembered["optional"] = ["all"] if every else list(map(curriculum.exercise_id, listed(options.optional)))
         if "lessons" in remembered:
             remembered["lessons"] = list(curriculum.numbers(remembered["lessons"]))
         if "without" in remembered:
@@ -68,6 +72,9 @@ class Syllabus:
         elif not lessons and workspace and workspace.lessons:
             lessons, stated_by = workspace.lessons, str(workspace.root / WORKSPACE_SETTINGS)
         without = remembered.get("without", list(classroom.without) if classroom else [])
+        if (counting := remembered.get("optional", [])) != ["all"]:
+            optional = (id for lesson in curriculum.lessons for id in lesson.optional if id not in counting)
+            without = list(dict.fromkeys([*without, *optional]))
         working, broken = curriculum.load(lessons)
         if working and not broken and all(id in without for lesson in working for id in lesson.exercises):
             raise CourseError(f"Every exercise of {', '.join(lessons)} is left out. Change --lessons or --without.")
@@ -97,7 +104,7 @@ class Syllabus:
 def _remembered(path: Path) -> dict[str, list[str]]:
     found = {}
     for key, words in sites.read_toml(path, FORMAT).items() if path.exists() else ():
-        if key in ("lessons", "lessons_from", "without") and isinstance(words, list):
+        if key in ("lessons", "lessons_from", "without", "optional") and isinstance(words, list):
             found[key] = [str(word).lower() if key == "lessons" else str(word) for word in words]
         elif key != "format":
             raise CourseError(f'{path}: cannot use {key}. It may have lessons = ["01"] and without = ["01.where"].')

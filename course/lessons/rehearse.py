@@ -1,5 +1,6 @@
 """Run solution notebooks from top to bottom, jobs included, and demand evidence for every check."""
 
+import copy
 import os
 import re
 import shutil
@@ -11,7 +12,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
-from nbformat import NotebookNode
+from nbformat import NotebookNode, from_dict
 
 from course import clusters, sites
 from course.assets.catalog import valid_size
@@ -19,10 +20,12 @@ from course.assets.store import Store
 from course.curriculum import Curriculum, chosen_workspace
 from course.curriculum.lesson import Lesson
 from course.errors import CourseError, Unavailable
+from course.lessons import restarting
 from course.lessons.render import render
+from course.lessons.timing import core_cells
 from course.lessons.usage import measured
 from course.practice.cluster import Cluster
-from course.runner import engine
+from course.runner import engine, notebooks
 from course.runner.notebooks import tags
 from course.software import frameworks, optional
 from course.workspace import Workspace
@@ -30,6 +33,8 @@ from course.workspace.classroom import listed
 
 # For one lesson. Beyond `small`, most of it is for waiting in a real queue.
 DEADLINES = {"small": 20 * 60, "workshop": 4 * 3600, "full": 24 * 3600}
+
+Restarts = Literal["end", "sections", None]
 
 
 @dataclass
@@ -39,6 +44,7 @@ class Rehearsal:
     checks: int = 0
     passed: int = 0
     seconds: float = 0
+    wait_seconds: int = 0  # the part of those in the cells of the lesson's core
     core_seconds: float = 0  # of the kernel and its children, without the jobs
     peak_mb: int = 0  # likewise
     skipped: list[str] = field(default_factory=list)
@@ -54,6 +60,7 @@ def rehearse(
     keep: Path | None = None,
     say: Callable[[str], object] = print,
     lessons_from: Sequence[Path] | None = None,
+    restarts: Restarts = None,
 ) -> Iterator[Rehearsal]:
     """Rehearse each lesson in a fresh workspace of its own, which is kept if it fails or `keep` says where."""
     settings = chosen_workspace(site, account, lessons_from)
@@ -78,7 +85,7 @@ def rehearse(
             root = Path(tempfile.mkdtemp(prefix=f"rehearsal-{lesson.name}-", dir=parent))
             workspace = replace(settings, root=root.resolve())
             workspace.save()
-            result = _rehearse_one(lesson, notebook, workspace, size, lacking)
+            result = _rehearse_one(lesson, notebook, workspace, size, lacking, restarts)
             if not keep and result.status != "failed":
                 shutil.rmtree(root, ignore_errors=True)
                 result.notebook = None
@@ -119,7 +126,7 @@ def _stop_if_idle() -> None:
 
 
 def _rehearse_one(
-    lesson: Lesson, notebook: NotebookNode, workspace: Workspace, size: str, lacking: dict[str, str]
+    lesson: Lesson, notebook: NotebookNode, workspace: Workspace, size: str, lacking: dict[str, str], restarts: Restarts
 ) -> Rehearsal:
     result = Rehearsal(lesson.name, checks=len(lesson.exercises))
     # What only some demos need is a tag on those cells. Anything else, they all need.
@@ -136,11 +143,20 @@ def _rehearse_one(
     path.parent.mkdir()
     given = {"size": size} if any(cell.id == "parameters" for cell in notebook.cells) else {}
     began = time.monotonic()
+
+    def run(cells: list[NotebookNode], to: Path) -> str | None:
+        part = from_dict({**copy.deepcopy(notebook), "cells": copy.deepcopy(cells)})
+        return engine.execute(part, to, given, cwd=path.parent, deadline=DEADLINES[size]).failure
+
     with measured() as load:
-        outcome = engine.execute(notebook, path, given, cwd=path.parent, deadline=DEADLINES[size])
+        failure = restarting.by_section(notebook, path, run) if restarts == "sections" else run(notebook.cells, path)
     result.core_seconds, result.peak_mb = round(load.core_seconds, 1), round(load.peak_bytes / 2**20)
     result.seconds, result.notebook = round(time.monotonic() - began, 1), str(path)
-    result.failures = [outcome.failure] if outcome.failure else []
+    timed = (cell.metadata.get("papermill", {}).get("duration") or 0 for cell in core_cells(notebooks.read(path)))
+    result.wait_seconds = round(sum(timed))
+    if restarts and not failure:
+        failure = restarting.at_the_end(notebook, path, run, workspace if "slurm" not in lacking else None)
+    result.failures = [failure] if failure else []
     verdicts = {record["exercise"]: record for record in workspace.results()}
     for id in lesson.exercises:
         verdict = verdicts.get(id, {"status": "absent", "message": "its check never ran"})
@@ -155,7 +171,7 @@ def _rehearse_one(
 
 
 def _make_shell_lines_strict(notebook: NotebookNode) -> None:
-    """IPython shrugs off a `!` command that fails. Here it fails the lesson, unless the cell is tagged `may-fail`."""
+    """IPython ignores a `!` command that fails. Here it fails the lesson, unless the cell is tagged `may-fail`."""
     for cell in notebook.cells:
         if cell.cell_type == "code" and "may-fail" not in tags(cell):
             strict = r"\g<0>\n\1assert _exit_code == 0, f'a ! command exited with status {_exit_code}'"

@@ -147,6 +147,10 @@ def _cells(text: str, lesson: Lesson | None, solved: bool) -> list[NotebookNode]
         else:
             needed = "`:answer:`, since it has a solution" if _SOLUTION_MARK.search(cell.source) else "an `:id:`"
             raise ValueError(f"the code cell that begins {cell.source.strip()[:40]!r} needs {needed}")
+    for cell in cells:
+        # JupyterLab goes on after an error in such a cell. So "Run All Above" gets past an exercise that was skipped.
+        if not solved and cell.id != "connect" and {"answer", "check", "demo"} & set(tags(cell)):
+            cell.metadata["tags"] = [*tags(cell), "raises-exception"]
     ids = [cell.id for cell in cells]
     if twice := [id for id in ids if ids.count(id) > 1]:
         raise ValueError(f"two cells have the id {twice[0]!r}")
@@ -179,6 +183,4 @@ def _answer_and_check(cell: NotebookNode, lesson: Lesson, solved: bool) -> list[
     if not (exercise := lesson.exercises.get(f"{lesson.number}.{name}")):
         return [answer]
     check = f'check("{exercise.id}", {name})'
-    if exercise.hints:
-        check += f'\n# hint("{exercise.id}")'
     return [answer, new_code_cell(check, id=f"check-{name}", metadata={"tags": ["check"]})]

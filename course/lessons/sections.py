@@ -54,4 +54,4 @@ def _find(lines: list[str], title: str) -> tuple[int, int]:
 
 
 def _plain(title: str) -> list[str]:
-    return title.replace("`", "").casefold().split()
+    return title.replace("`", "").casefold().removeprefix("optional:").split()

@@ -3,6 +3,7 @@
 import datetime
 import html
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import asdict
 
 from IPython.core.getipython import get_ipython
@@ -26,12 +27,13 @@ _hints_given: Counter[str] = Counter()
 def check(exercise: str, answer: object) -> None:
     """Judge an answer, show the verdict, and note it in the workspace. It never raises."""
     try:
-        verdict = evaluate(Curriculum.current().exercise(exercise), answer, current_site())
+        verdict = evaluate(found := Curriculum.current().exercise(exercise), answer, current_site())
     except CourseError as error:
         _show(f"✗ {exercise}: could not be checked", str(error), _LOOKS["error"][2])
         return
     mark, words, colour = _LOOKS[verdict.status]
-    _show(f"{mark} {exercise}: {words}", verdict.message + _record(verdict), colour)
+    hints = found.hints if verdict.status != "passed" else ()
+    _show(f"{mark} {exercise}: {words}", verdict.message + _record(verdict), colour, hints)
 
 
 def _record(verdict: Verdict) -> str:
@@ -60,15 +62,27 @@ def needs(exercise: str, answer: object) -> None:
         raise CourseError(f"This cell needs exercise {exercise}. Get its check to pass, then run this again.")
 
 
-def _show(heading: str, body: str, colour: str) -> None:
+def _folded(hints: Sequence[str]) -> str:
+    """Each hint opens with a click, and has the next one inside it."""
+    markup = ""
+    for number, text in reversed(list(enumerate(hints, 1))):
+        title = f'<summary style="cursor: pointer; color: #1976d2">Hint {number} of {len(hints)}</summary>'
+        markup = f"<details>{title}{_as_typed(text)}{markup}</details>"
+    return markup
+
+
+def _as_typed(text: str) -> str:
+    style = "white-space: pre-wrap; word-break: normal; margin: 0; background: none"
+    return f'<pre style="{style}">{html.escape(text)}</pre>'
+
+
+def _show(heading: str, body: str, colour: str, hints: Sequence[str] = ()) -> None:
     plain = f"{heading}\n{body}".strip()
     if get_ipython() is None:
         print(plain)
         return
     box = (
         f'<div class="course-verdict tex2jax_ignore mathjax_ignore" style="border-left: 4px solid {colour}; '
-        f'padding: 4px 12px"><b>{html.escape(heading)}</b>'
-        '<pre style="white-space: pre-wrap; word-break: normal; margin: 0; background: none">'
-        f"{html.escape(body)}</pre></div>"
+        f'padding: 4px 12px"><b>{html.escape(heading)}</b>{_as_typed(body)}{_folded(hints)}</div>'
     )
     display({"text/plain": plain, "text/html": box}, raw=True)

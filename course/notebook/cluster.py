@@ -10,7 +10,9 @@ from course import clusters, shell
 from course.assets.store import Store
 from course.batch import site_rules
 from course.credentials import envfile
+from course.credentials.tokens import mask
 from course.curriculum import Curriculum
+from course.diagnose.jobs import after_failure
 from course.errors import CourseError, Unavailable
 from course.practice.cluster import Cluster
 from course.sites import Site
@@ -24,6 +26,8 @@ from course.workspace import Workspace
 STILL_POSSIBLE = "You can still read the lesson and do its exercises. Skip the cells that talk to the cluster."
 # It is large, and only one job near the end of a lesson uses it. So it is installed when that job is submitted.
 _LATE = "horovod"
+
+_shown: set[str] = set()  # the ids of the jobs that `submit` has returned in this kernel
 
 
 def connect(folder: str) -> None:
@@ -91,24 +95,43 @@ def _provide(program: str, site: Site) -> None:
         print(f"{reason} Without it, skip the cells that use it: the rest of the lesson works.")
 
 
-def submit(script: str, name: str = "job.sh", args: Sequence[str] = (), *, again: bool = False) -> Job:
-    """Save the text `script` as the file `name`, run `sbatch name args...`, and return the job.
+def submit(
+    script: str,
+    name: str = "job.sh",
+    args: Sequence[str] = (),
+    *,
+    again: bool = False,
+    options: Sequence[str] = (),
+    reads: Sequence[str | Path] = (),
+) -> Job:
+    """Save the text `script` as the file `name`, run `sbatch options... name args...`, and return the job.
 
-    If the same script is already pending, running or completed, that job is returned instead,
-    unless `again` is true.
+    If a job has the same script, arguments and input files, that job is returned instead, unless `again` is true.
+    The inputs are the files that the script and its arguments name, and the files and folders in `reads`.
     """
     if not isinstance(script, str):
         raise CourseError(f"submit takes the text of a job script, not {type(script).__name__}.")
     words = [args] if isinstance(args, str) else [str(arg) for arg in args]
-    slurm, options = clusters.slurm_for(workspace := Workspace.find()), []
+    slurm, of_site = clusters.slurm_for(workspace := Workspace.find()), []
     if workspace:
         if _LATE in script.lower() and _LATE in _needs(workspace, Path.cwd().name):
             _provide(_LATE, workspace.site)
         added = site_rules.additions(workspace.site, parsed := parse(script))
-        options = added.options + site_rules.stay_with_files(workspace.site, parsed, slurm)
+        of_site = added.options + site_rules.stay_with_files(workspace.site, parsed, slurm)
         for reason in added.reasons:
             print(reason)
-    return submission.submit(slurm, script, Path(name), words, again, options)
+    own = [options] if isinstance(options, str) else list(map(str, options))
+    reads = [reads] if isinstance(reads, str | Path) else reads
+    job = submission.submit(
+        slurm, script, Path(name), words, again, of_site, own_options=own, reads=reads, may_retry=_may_retry
+    )
+    _shown.add(job.id)
+    return job
+
+
+def _may_retry(job: Job) -> bool:
+    """After a restart, running the cells again must submit nothing. So a new kernel first shows the job that failed."""
+    return job.id in _shown or not ("IPython" in sys.modules and sys.modules["IPython"].get_ipython())
 
 
 def run_so_far(job: Job) -> SavedRun | None:
@@ -121,7 +144,10 @@ def results(job: Job) -> SavedRun:
         print(f"Waiting for job {job.id}. Interrupting this cell does not stop the job.")
     status = job.wait()
     if status.state != "COMPLETED":
-        raise CourseError(f"Job {job.id} ended as {status.state}. {status.explanation}\n\n{job.tail(10)}")
+        why = after_failure(
+            clusters.slurm_for(workspace := Workspace.find()), job.id, status, workspace and workspace.site
+        )
+        raise CourseError(f"Job {job.id} ended as {status.state}. {why or status.explanation}\n\n{mask(job.tail(10))}")
     if (run := run_so_far(job)) is None:
         raise CourseError(
             f'Job {job.id} left no run in {clusters.nearest_workspace().runs}. Did it have --out "$COURSE_RUNS"?'

@@ -2,10 +2,12 @@
 
 import itertools
 import os
+import re
 import time
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
+from typing import ClassVar
 
 from course.errors import CourseError
 from course.slurm.client import Slurm, SlurmError
@@ -13,10 +15,13 @@ from course.slurm.status import SACCT_FIELDS, UNKNOWN, Status, from_sacct, from_
 
 CONTROLLER_EVERY = 10  # polls of a running job
 _TAIL_BYTES = 64 << 10
+WHOLE_BYTES = 500_000  # of a log that is shown whole
 
 
 class Job:
     """A Slurm job. `course.submit` returns one."""
+
+    waited_for: ClassVar[list[str]] = []  # the ids that a call of `wait` is waiting for now
 
     def __init__(
         self,
@@ -79,7 +84,7 @@ class Job:
 
     def _recorded(self, rows: str) -> Status:
         last = self._last or Status(UNKNOWN)
-        return replace(from_sacct(rows), log=last.log, tasks=last.tasks)
+        return replace(from_sacct(rows), log=last.log, tasks=last.tasks, restarts=last.restarts)
 
     def poll(self) -> Status:
         """The status, asked for less often as the job ages, because a whole class shares one controller."""
@@ -92,11 +97,22 @@ class Job:
     def wait(self, timeout: float | None = None, *, until_running: bool = False) -> Status:
         """Wait for the job to end, or only to start. Interrupting the wait leaves the job alone."""
         deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
-        while not ((status := self.poll()).ended or (until_running and status.state == "RUNNING")):
-            if time.monotonic() > deadline:
-                raise CourseError(f"Job {self.id} is still {status.state} after {timeout} s. {status.explanation}")
-            time.sleep(0.1)
+        Job.waited_for.append(self.id)
+        try:
+            while not ((status := self.poll()).ended or (until_running and status.state == "RUNNING")):
+                if time.monotonic() > deadline:
+                    raise CourseError(f"Job {self.id} is still {status.state} after {timeout} s. {status.explanation}")
+                time.sleep(0.1)
+        finally:
+            Job.waited_for.remove(self.id)
         return status
+
+    def preemptions(self) -> int:
+        """How often a job of higher priority has taken its node. Without accounting, only the log says so."""
+        attempts = self._slurm.sacct("--allocations", "--duplicates", f"--jobs={self.id}", "--format=State", force=True)
+        return max(
+            attempts.split().count("PREEMPTED"), len(re.findall(r"\* JOB .* DUE TO PREEMPTION", self.tail(5000)))
+        )
 
     def cancel(self) -> None:
         if not self.status().ended:
@@ -114,11 +130,11 @@ class Job:
         return tail(self.log, lines) if self.log else ""
 
 
-def tail(log: Path, lines: int) -> str:
+def tail(log: Path, lines: int, most_bytes: int = _TAIL_BYTES) -> str:
     if not (os.access(log, os.R_OK) and log.is_file()):
         return ""
     with log.open("rb") as file:
-        file.seek(max(0, file.seek(0, os.SEEK_END) - _TAIL_BYTES))
-        text = file.read(_TAIL_BYTES).decode(errors="replace")
+        file.seek(max(0, file.seek(0, os.SEEK_END) - most_bytes))
+        text = file.read(most_bytes).decode(errors="replace")
     shown = [line.rstrip("\r").rpartition("\r")[2] for line in text.rstrip("\n").split("\n")]
     return "\n".join(shown[-lines:])

@@ -8,7 +8,7 @@ UNKNOWN = "UNKNOWN"
 
 _ENDINGS = {
     "COMPLETED": "The script ran to its end and exited with status 0.",
-    "FAILED": "The script exited with an error. Read the log from the top, and find the first complaint.",
+    "FAILED": "The script ended with an exit status other than 0. Look for the first error in its log.",
     "CANCELLED": "The job was cancelled.",
     "TIMEOUT": "The job reached its --time, so Slurm stopped it.",
     "OUT_OF_MEMORY": "The job used more host memory than its --mem, so it was killed.",
@@ -31,18 +31,18 @@ _ACTIVE = {
     **dict.fromkeys(("REQUEUED", "REQUEUE_FED", "EXPEDITING"), "The job is on its way back into the queue."),
     **dict.fromkeys(
         ("REQUEUE_HOLD", "SPECIAL_EXIT", "RESV_DEL_HOLD"),
-        "The job is back in the queue, on hold. `scontrol release JOBID` lets it go.",
+        "The job is back in the queue, on hold. `scontrol release JOBID` releases it.",
     ),
 }
 # First match wins.
 _REASONS = (
     (r"None$", "The scheduler has not looked at it yet."),
-    (r"Resources", "It is next in line, and waits for GPUs, cores or memory to come free."),
-    (r"Priority", "Other jobs are ahead of it. A shorter --time can let it slip into a gap."),
+    (r"Resources", "It is next in line, and waits for GPUs, cores or memory to become free."),
+    (r"Priority", "Other jobs are ahead of it. With a shorter --time, it may fit in before them."),
     (r"BeginTime", "It may not start yet, because of --begin or a recent requeue."),
-    (r"DependencyNever", "A job that it depends on ended the wrong way, so it will never start. Cancel it."),
+    (r"DependencyNever", "A job that it depends on did not end as required, so it will never start. Cancel it."),
     (r"Dependency", "It waits for another job to end."),
-    (r"JobHeldUser", "You put it on hold. `scontrol release JOBID` lets it go."),
+    (r"JobHeldUser", "You put it on hold. `scontrol release JOBID` releases it."),
     (r"JobHeldAdmin|launch.failed", "Slurm or an administrator put it on hold. Ask the centre's support."),
     (r"PartitionTimeLimit", "Its --time is over the partition's limit, so it will never start. Cancel it."),
     (
@@ -71,6 +71,7 @@ class Status:
     nodes: str = ""
     exit_code: str = ""
     log: str = ""
+    restarts: str = ""  # how often it has been requeued
     tasks: dict[str, str] = field(default_factory=dict, repr=False, compare=False)  # of an array: each one's state
 
     @property
@@ -130,6 +131,7 @@ def _scontrol_record(record: str) -> Status:
         nodes=read(r"NodeList=(\S*)"),
         exit_code=read(r"Requeue=.* ExitCode=(\S+)"),
         log=read(r"StdOut=(.*)"),
+        restarts=read(r"Requeue=\d+ Restarts=([1-9]\d*)"),
     )
 
 

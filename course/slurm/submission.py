@@ -6,45 +6,76 @@ import json
 import os
 import re
 import shlex
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from course.files import locked, require_format, write_atomic
+from course.slurm import inputs
 from course.slurm.client import Slurm, SlurmError
 from course.slurm.job import Job
-from course.slurm.status import Status
+from course.slurm.status import UNKNOWN, Status
 
 FORMAT = 1
 
 
 def submit(
-    slurm: Slurm, script: str, path: Path, args: Sequence[str] = (), again: bool = False, options: Sequence[str] = ()
+    slurm: Slurm,
+    script: str,
+    path: Path,
+    args: Sequence[str] = (),
+    again: bool = False,
+    options: Sequence[str] = (),
+    *,
+    own_options: Sequence[str] = (),
+    reads: Sequence[str | Path] = (),
+    may_retry: Callable[[Job], bool] = lambda job: True,
 ) -> Job:
-    """Save `script` as `path` and submit it, unless the same job is pending, running or completed."""
+    """Save `script` as `path` and submit it, unless a job has the same script, arguments and input files.
+
+    `options` are the site's, and do not make it another job. `may_retry` decides about a job that did not complete.
+    """
     path = path.absolute()
     note = path.parent / ".jobs" / f"{path.name}.json"
-    wanted = {"cluster": slurm.name, "script": hashlib.sha256(script.encode()).hexdigest(), "args": list(args)}
+    wanted: dict[str, Any] = {
+        "cluster": slurm.name,
+        "script": hashlib.sha256(script.encode()).hexdigest(),
+        "args": list(args),
+    }
+    wanted["options"] = list(own_options)
     with locked(note.with_suffix(".lock")):
         earlier = _read(note)
         if note.exists() and not earlier:
             print(f"{note} is damaged, so the earlier job of {path.name} is not known. `squeue --me` shows your jobs.")
         _save_script(path, script, note.with_suffix(".saved"))
-        if not again and all(earlier.get(key) == value for key, value in wanted.items()):
-            job = _job(slurm, note, earlier)
-            status = job.status()
-            if not status.ended or status.state == "COMPLETED":
+        job = _job(slurm, note, earlier) if earlier.get("cluster") == slurm.name else None
+        status = job.status() if job else Status(UNKNOWN)
+        changed, made = inputs.changed(path.parent, earlier.get("inputs", {})), set(earlier.get("made", ()))
+        found = inputs.fingerprints(path.parent, script, args, reads)
+        if job and all(earlier.get(key, []) == value for key, value in wanted.items()):
+            appeared = found.keys() - earlier.get("inputs", found).keys() - made
+            if not status.ended or status.state == "COMPLETED":  # so the job itself has written these
+                made |= appeared - inputs.fingerprints(path.parent, "", also=reads).keys()
+            changed += sorted(appeared - made)
+            if changed:
+                print(f"{', '.join(changed[:5])} changed after job {job.id} was submitted, so this is a new job.")
+            elif not again and (not status.ended or status.state == "COMPLETED"):
                 print(f"This script is already job {job.id} ({status.state}). For a new job, add again=True.")
                 return job
-            print(f"Job {job.id} ended as {status.state}, so this is a new one.")
-        elif earlier.get("cluster") == slurm.name and not _job(slurm, note, earlier).status().ended:
-            print(f"Job {earlier['id']} of {path.name} is still in the queue: `scancel {earlier['id']}` ends it.")
-        name = f"./{path.name}" if path.name.startswith("-") else path.name
-        print("$", shlex.join(["sbatch", *options, name, *args]))
-        record = {"format": FORMAT, "id": sbatch(slurm, *options, name, *args, cwd=path.parent), **wanted}
-        record["folder"] = str(path.parent.resolve())
+            elif not again and not may_retry(job):
+                print(f"This script was job {job.id} ({status.state}). For a new job, run this cell again.")
+                return job
+            elif not again:
+                print(f"Job {job.id} ended as {status.state}, so this is a new one.")
+        if job and not status.ended:
+            print(f"Job {job.id} of {path.name} is still in the queue: `scancel {job.id}` ends it.")
+        words = [*options, *own_options, f"./{path.name}" if path.name.startswith("-") else path.name, *args]
+        print("$", shlex.join(["sbatch", *words]))
+        record = {"format": FORMAT, "id": sbatch(slurm, *words, cwd=path.parent), **wanted}
+        record["folder"], record["made"] = str(path.parent.resolve()), sorted(made)
+        record["inputs"] = {name: digest for name, digest in found.items() if name not in made}
         write_atomic(note, json.dumps(record))
     print(f"Submitted batch job {record['id']}")
     job = _job(slurm, note, record)
@@ -67,6 +98,7 @@ def _read(note: Path) -> dict[str, Any]:
         require_format(int(record["format"]), FORMAT, note)
         status = asdict(Status(**record.get("status", {"state": ""})))
         texts = [*dict(status.pop("tasks")).values(), *status.values(), record.get("folder", "")]
+        texts += [*dict(record.get("inputs", {})).values(), *record.get("made", ())]
         if re.fullmatch(r"\d+", record["id"]) and all(isinstance(text, str) for text in texts):
             return record
     return {}

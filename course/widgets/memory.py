@@ -2,6 +2,7 @@
 
 import html
 import io
+import shlex
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,6 +14,7 @@ from course import memory
 from course.errors import CourseError
 from course.memory.sizes import to_bytes, written
 from course.widgets import interactive
+from course.widgets.live import Live
 
 COLOURS = {
     "weights": "#0072b2",
@@ -22,6 +24,7 @@ COLOURS = {
     "temporaries": "#cc79a7",
 }
 GPUS = {"T4, P100": 16, "RTX 3090": 24, "V100": 32, "A100": 40, "L40": 48, "MI250X, one die": 64, "H100": 80}
+NO_BF16 = ("T4", "P100", "V100")
 
 
 def plot_memory(reports: "memory.Report | Mapping[str, memory.Report]", budget: int | str | None = None) -> None:
@@ -56,7 +59,7 @@ def explore_memory(models: Mapping[str, Any]) -> None:
     """Show the predicted peak against real GPUs. `models` gives each title a hub name, folder or config."""
     explorer = Explorer(models)
     if interactive():
-        display(explorer.box)
+        explorer.live = Live(explorer.box, explorer.words, explorer.picture.value)
     else:
         print(explorer.words)
 
@@ -64,6 +67,7 @@ def explore_memory(models: Mapping[str, Any]) -> None:
 class Explorer:
     def __init__(self, models: Mapping[str, Any]) -> None:
         self._models, self.words = models, ""
+        self.live: Live | None = None
         self._predictors: dict[str, Any] = {}
         self.model = ipywidgets.Dropdown(options=list(models), description="Model")
         self.batch = _slider("Rows", [1, 2, 4, 8, 16, 32, 64], 8)
@@ -106,20 +110,35 @@ class Explorer:
             self.words, bars = str(error), ""
         else:
             needed = with_margin(report.peak_bytes, "cuda")
-            fitting = [f"{gpu} ({size} GB)" for gpu, size in GPUS.items() if needed <= size << 30]
+            gpus = {gpu: size for gpu, size in GPUS.items() if not (on["bf16"] and gpu.startswith(NO_BF16))}
+            fitting = [f"{gpu} ({size} GB)" for gpu, size in gpus.items() if needed <= size << 30]
             self.words = (
                 f"{title}, {setup}: a predicted peak of {written(report.peak_bytes)}, or {written(needed)} with a "
                 f"margin. {f'The smallest GPU here that fits is {fitting[0]}.' if fitting else 'No GPU here fits.'}"
+                + (f" The {', '.join(NO_BF16)} have no bf16, and are not shown." if on["bf16"] else "")
             )
-            bars = _bars(report.parts, needed)
-        self.picture.value = f"<p style='line-height: 1.4'>{html.escape(self.words)}</p>{bars}"
+            bars = _bars(report.parts, needed, gpus)
+        command = _command(self._models[title], setup)
+        self.picture.value = f"<p style='line-height: 1.4'>{html.escape(self.words)}</p>{bars}{command}"
+        if self.live:
+            self.live.keep(self.words, self.picture.value)
+
+
+def _command(model: Any, setup: Any) -> str:
+    """The same question for a terminal. A config that is only in memory has no name to give there."""
+    words = ["course", "memory", model if isinstance(model, str) else "MODEL", f"--batch={setup.batch}"]
+    words += [f"--seq={setup.seq}", f"--precision={setup.precision}", f"--optimizer={setup.optimizer}"]
+    words += [f"--accumulation={setup.accumulation}"] if setup.accumulation > 1 else []
+    words += (["--checkpointing"] if setup.checkpointing else []) + ([f"--lora={setup.lora}"] if setup.lora else [])
+    note = "" if isinstance(model, str) else "  # MODEL is its name on the hub, or its config.json"
+    return f"<pre style='white-space: pre-wrap'>$ {html.escape(shlex.join(words) + note)}</pre>"
 
 
 def _slider(title: str, options: list[int], value: int) -> Any:
     return ipywidgets.SelectionSlider(options=options, value=value, description=title, continuous_update=False)
 
 
-def _bars(parts: Mapping[str, int], needed: int) -> str:
+def _bars(parts: Mapping[str, int], needed: int, sizes: Mapping[str, int]) -> str:
     full = max(needed, max(GPUS.values()) << 30)
 
     def row(title: str, *pieces: tuple[int, str]) -> str:
@@ -131,5 +150,5 @@ def _bars(parts: Mapping[str, int], needed: int) -> str:
 
     step = [*((size, COLOURS[part]) for part, size in parts.items()), (needed - sum(parts.values()), "#9994")]
     key = " ".join(f'<span style="color: {COLOURS[p]}">■</span> {p} {written(size)}' for p, size in parts.items())
-    gpus = (row(f"{'✓' if needed <= n << 30 else '✗'} {gpu}, {n} GB", (n << 30, "#8888")) for gpu, n in GPUS.items())
+    gpus = (row(f"{'✓' if needed <= n << 30 else '✗'} {gpu}, {n} GB", (n << 30, "#8888")) for gpu, n in sizes.items())
     return f"{row('<b>This step</b>, and the margin', *step)}{''.join(gpus)}<small>{key}</small>"

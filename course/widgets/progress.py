@@ -2,61 +2,39 @@
 
 import html
 
-import ipywidgets
+from IPython.core.getipython import get_ipython
 from IPython.display import display
 
 from course.curriculum import Curriculum
 from course.curriculum.lesson import Lesson
 from course.errors import CourseError
-from course.widgets import interactive
 from course.workspace import Workspace
 
 
 def progress() -> None:
-    """Show how many exercises of each lesson have passed."""
+    """Show how many of each lesson's core exercises have passed, and how many of its optional ones."""
     workspace = Workspace.find()
     if workspace is None:
         raise CourseError("Progress is kept in a workspace, and this folder is not in one. `course start` makes one.")
-    if not interactive():
-        for lesson, passed, words in _lesson_progress(workspace):
-            print(f"{lesson.name:<18} {'#' * passed:.<{len(lesson.exercises)}}  {words}")
-        return
-    table = ipywidgets.GridBox(layout={"grid_template_columns": "max-content 180px auto", "grid_gap": "2px 16px"})
-    refresh = ipywidgets.Button(description="Refresh", icon="refresh")
-
-    def fill(button: object = None) -> None:
-        table.children = [part for row in _lesson_progress(workspace) for part in _row(*row)]
-
-    refresh.on_click(fill)
-    fill()
-    display(ipywidgets.VBox([table, refresh]))
-
-
-def _lesson_progress(workspace: Workspace) -> list[tuple[Lesson, int, str]]:
     # A pass is kept: running a fresh notebook from the top must not undo a day's work.
     solved = {result["exercise"] for result in workspace.results() if result["status"] == "passed"}
-    rows = []
-    for lesson in Curriculum.of(workspace).lessons:
-        if not lesson.exercises:
-            continue
-        left = [id for id in lesson.exercises if id not in solved]
-        passed = len(lesson.exercises) - len(left)
-        rows.append(
-            (
-                lesson,
-                passed,
-                f"{passed} of {len(lesson.exercises)}, " + (f"next is {left[0]}" if left else "done"),
-            )
-        )
-    return rows
+    lines, rows = [], []
+    for lesson in (lesson for lesson in Curriculum.of(workspace).lessons if lesson.exercises):
+        passed, total, words = len(solved & set(lesson.core)), len(lesson.core), _in_words(lesson, solved)
+        lines.append(f"{lesson.name:<18} {'#' * passed:.<{total}}  {words}")
+        bar = f'<span style="color: #2e8540">{"■" * passed}</span>{"□" * (total - passed)}'
+        cells = (f"<b>{lesson.number}</b> {html.escape(lesson.title)}", bar, html.escape(words))
+        rows.append("<tr>" + "".join(f'<td style="text-align: left">{cell}</td>' for cell in cells) + "</tr>")
+    if get_ipython() is None:
+        print(*lines, sep="\n")
+        return
+    table = f'<table class="course-progress">{"".join(rows)}</table><i>Run this cell again to update the table.</i>'
+    display({"text/plain": "\n".join(lines), "text/html": table}, raw=True)
 
 
-def _row(lesson: Lesson, passed: int, words: str) -> list[ipywidgets.Widget]:
-    total = len(lesson.exercises)
-    return [
-        ipywidgets.HTML(f"<b>{lesson.number}</b> {html.escape(lesson.title)}"),
-        ipywidgets.IntProgress(
-            passed, max=total, bar_style="success" if passed == total else "", layout={"width": "auto"}
-        ),
-        ipywidgets.Label(words),
-    ]
+def _in_words(lesson: Lesson, solved: set[str]) -> str:
+    left = [id for id in lesson.core if id not in solved]
+    words = f"{len(lesson.core) - len(left)} of {len(lesson.core)}, " + (f"next is {left[0]}" if left else "done")
+    if lesson.optional:
+        words += f"; {len(solved & set(lesson.optional))} of {len(lesson.optional)} optional"
+    return words

@@ -10,11 +10,12 @@ from pathlib import Path
 from typing import Any
 
 import ipywidgets
-from IPython.display import display
 
 from course.clusters import nearest_workspace
+from course.credentials.tokens import mask
 from course.errors import CourseError
 from course.widgets import interactive
+from course.widgets.live import Live
 from course.workloads import saved
 from course.workloads.saved import SavedRun
 
@@ -35,7 +36,7 @@ def scorer(run: str | int | Path = "latest") -> None:
     box = Scorer(found)
     if interactive():
         _open.append(box)
-        display(box.box)
+        box.live = Live(box.box, box.words)
     else:
         print(EXAMPLE, box.ask(EXAMPLE))
         box.close()
@@ -45,7 +46,8 @@ class Scorer:
     """The model is in a process of its own, since TensorFlow and PyTorch do not share one well."""
 
     def __init__(self, run: SavedRun) -> None:
-        self.labels = run.record["labels"]
+        self.labels, self.words = run.record["labels"], ""
+        self.live: Live | None = None
         self._log = tempfile.TemporaryFile("w+", errors="replace")  # noqa: SIM115  (until `close`)
         # It ends when its input does, and so with the kernel. In its own session, the stop button cannot reach it.
         self.process = subprocess.Popen(
@@ -76,7 +78,9 @@ class Scorer:
             answer: dict[str, Any] = json.loads(self.process.stdout.readline())
         except (OSError, ValueError):
             self._log.seek(0)
-            raise CourseError(f"The scoring program has stopped. Its last words:\n{self._log.read()[-500:]}") from None
+            raise CourseError(
+                f"The scoring program has stopped. Its last output was:\n{self._log.read()[-500:]}"
+            ) from None
         return answer
 
     def close(self) -> None:
@@ -93,6 +97,9 @@ class Scorer:
             self.verdict.value = f'<pre class="mathjax_ignore">{html.escape(str(error))}</pre>'
 
     def _show(self, score: dict[str, Any]) -> None:
+        self.words = f"{mask(self.text.value)}\n{score['label']}: logit {score['logit']:+.2f}  {score['note']}"
+        if self.live:
+            self.live.keep(self.words)
         low, high, label, note = map(html.escape, (*self.labels, score["label"], score["note"]))
         self.verdict.value = (
             f'<div class="mathjax_ignore">{low} <meter value="{score["probability"]}" low="0.5" high="0.5" '

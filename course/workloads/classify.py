@@ -220,11 +220,12 @@ def train(args: argparse.Namespace, ranks: Ranks, run: Run) -> None:
         resizing = {"image_processor_type": "ViTImageProcessor", "size": {"height": pixels, "width": pixels}}
         (folder / "preprocessor_config.json").write_text(json.dumps(helper | resizing))
 
-    with ThreadPoolExecutor(1) as loader:  # it prepares the next batch during a step
-        coming = loader.submit(prepare, learner.first_step)
-        for step in learner.steps(steps):
-            batch, coming = coming.result(), loader.submit(prepare, step + 1)
-            learner.learn(summed_loss, batch, targets=len(batch[0]))
+    loader, coming = ThreadPoolExecutor(1), None
+    for step in learner.steps(steps):
+        batch = coming.result() if coming else prepare(step)
+        if ranks.gpu:  # the cores are free during a step, so they prepare the next batch
+            coming = loader.submit(prepare, step + 1)
+        learner.learn(summed_loss, batch, targets=len(batch[0]))
     pairs, loss = Counter[tuple[int, int]](), 0.0
     for start in range(ranks.rank * args.batch, len(held_out), ranks.size * args.batch):
         targets, *inputs = batch_of(held_out[start : start + args.batch])
