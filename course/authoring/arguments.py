@@ -66,7 +66,7 @@ def of_workload(call: Call) -> argparse.Namespace:
     if not (parse_arguments := parser_of(module)):
         raise Wrong(f"There is no module {module}. Check its spelling.")
     if any(word.startswith("$") for word in words):
-        raise Wrong("The workload got a variable's name, not its value. Single quotes stop it from expanding.")
+        raise Wrong("The workload got a variable's name, not its value. Use double quotes, not single quotes.")
     halves = {value.partition(" ")[0] for value in call.env.values() if value.startswith("/") and " " in value}
     if halves & {word.partition("=")[2] or word for word in words}:
         raise Wrong("In a dry run, a path with a space in it was split in two. Put variables in double quotes.")
@@ -78,9 +78,9 @@ def of_workload(call: Call) -> argparse.Namespace:
     except SystemExit:
         error = said.getvalue().partition(": error: ")[2].strip() or "it would only print its help"
         if "%a" in words or "%j" in words:
-            error += ". Slurm fills in %a and %j only in directives"
+            error += ". Slurm replaces %a and %j only in directives"
         elif error.startswith("unrecognized arguments") and ": -" not in error:
-            error += ". A value with a space in it goes in double quotes"
+            error += ". Put double quotes around a value that contains a space"
         raise Wrong(f"The workload {name} would refuse its arguments: {error.rstrip('.')}.") from None
     finally:
         shell.adopt(own)

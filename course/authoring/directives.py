@@ -4,6 +4,7 @@ import math
 import re
 from pathlib import Path
 
+from course.credentials.tokens import mask
 from course.curriculum.exercises import Untouched, Wrong, short
 from course.lint import Finding, lint
 from course.sites import Site
@@ -32,6 +33,16 @@ def _is_wrong(finding: Finding, script: Script) -> bool:
     return finding.severity == "warning" and finding.rule in _WRONG_WARNINGS
 
 
+def _explained(finding: Finding, source: str, lines_added: int) -> str:
+    """Lint's message, with each line number counted from the start of the answer."""
+    place = f"Line {finding.line - lines_added}: " if finding.line else ""
+    said = f"{finding.message} {finding.fix}"
+    if finding.rule == "directive-after-command" and (first := re.search(r"on line (\d+)", said)):
+        command = mask(source.split("\n")[int(first[1]) - 1].strip())[:60]
+        said = said.replace(first[0], f"`{command}` {first[0]}")
+    return place + re.sub(r"(?<=\bline )\d+", lambda number: str(int(number[0]) - lines_added), said)
+
+
 def _lint(source: str, script: Script, site: Site | None, lines_added: int = 0) -> None:
     source, ignored = source.replace("course-lint:", "course-lint"), set(_NEVER_WRONG)  # an answer turns no rule off
     while True:
@@ -39,8 +50,7 @@ def _lint(source: str, script: Script, site: Site | None, lines_added: int = 0) 
         findings = lint(f"{source}\n\n# course-lint: ignore {' '.join(ignored)}\n", site, folder=Path("/dev"))
         for finding in findings:
             if _is_wrong(finding, script):
-                place = f"Line {finding.line - lines_added}: " if finding.line else ""
-                raise Wrong(f"{place}{finding.message} {finding.fix}")
+                raise Wrong(_explained(finding, source, lines_added))
         # Lint gives each line one finding, so a harmless one may hide another.
         if not (harmless := {finding.rule for finding in findings if finding.line} - ignored):
             return
@@ -51,13 +61,17 @@ def without_header(lines: str) -> Script:
     """Judge the lines that follow a header which the lesson gives."""
     script = parse(source := f"#!/bin/bash\n{lines}")
     _lint(source, script, None, lines_added=1)
+    _judge_all_memory(script)
     return script
 
 
 def whole(source: str, site: Site, most_minutes: int) -> Script:
     """Lint the script, and judge the parts that all job scripts have: account, partition, time limit and log."""
     if source.lstrip().startswith("#!") and not source.startswith("#!"):
-        raise Wrong('Something comes before #!, so sbatch would refuse the script. Open the string with """\\ .')
+        raise Wrong(
+            "There is an empty line or a space before #!, so sbatch would refuse the script. "
+            'Start the string with """\\ and put #! at the very start of the next line.'
+        )
     script = parse(source)
     if not (script.directives or script.ignored) and all(problem.line == 1 for problem in script.problems):
         raise Untouched("The script has no #SBATCH lines yet.")
@@ -65,7 +79,11 @@ def whole(source: str, site: Site, most_minutes: int) -> Script:
     if not re.match(r"#! *(/usr)?/bin/(env +(-S +)?)?(ba)?sh\b", source):
         raise Wrong(f"The first line is {short(source.splitlines()[0])}. After #! it needs the full path of bash.")
     if script.find("exclusive"):
-        raise Wrong("--exclusive takes, and bills, the whole node. This job needs a part of one.")
+        raise Wrong(
+            "--exclusive takes the whole node, and you pay for all of it. This job needs only a part of a node."
+        )
+    if not 0 < (site.node.gpus or 0) <= request(script).gpus:  # all of a node's GPUs may have all of its memory
+        _judge_all_memory(script)
     if site.account and script.value("account") != site.account:
         found = repr(script.value("account")) if script.find("account") else "not set"
         raise Wrong(f"The account is {found}. Your jobs are billed to {site.account!r}.")
@@ -77,17 +95,27 @@ def whole(source: str, site: Site, most_minutes: int) -> Script:
     return script
 
 
+def _judge_all_memory(script: Script) -> None:
+    if script.number("mem") == 0:
+        raise Wrong(
+            "--mem=0 has a special meaning: it asks for all of the node's memory, so no other job can use the node. "
+            "Ask for the amount that this job needs, with a unit such as G."
+        )
+
+
 def _judge_time(script: Script, most_minutes: int) -> None:
     minutes = script.number("time")
     if minutes is None:
-        raise Wrong("There is no time limit, so the job would get the partition's default and queue for longer.")
+        raise Wrong(
+            "There is no time limit, so the job would get the partition's default and might wait longer. Add --time."
+        )
     if minutes > most_minutes:
         means = "no limit" if minutes == math.inf else f"{minutes:g} minutes"
         raise Wrong(
             f"The time limit {script.value('time')} means {means}, which is more than the exercise asks for. "
             "Two fields are minutes:seconds, and three are hours:minutes:seconds."
         )
-    if minutes == 1 and script.value("time") not in ("1", "1:00", "01:00", "0:01:00", "00:01:00"):
+    if re.fullmatch(r"0+:[0-5]?\d", script.value("time") or ""):  # probably meant as hours:minutes
         raise Wrong(f"The time limit {script.value('time')} is under a minute. Two fields are minutes:seconds.")
 
 
@@ -95,24 +123,32 @@ def _judge_partition(script: Script, site: Site) -> None:
     if not site.partition:  # the profile knows none, so any may be right
         return
     if not script.find("partition"):
-        raise Wrong(f"No partition is named. These lessons use {site.partition!r}.")
+        raise Wrong(
+            f"No partition is named. Add --partition. For jobs with GPUs, these lessons use {site.partition!r}."
+        )
     for name in (script.value("partition") or "").split(","):
         if name not in site.partitions:  # lint has found it among the profile's other partitions
             if request(script).gpus:
-                raise Wrong(f"Partition {name!r} is not for jobs with GPUs. These are: {', '.join(site.partitions)}.")
+                raise Wrong(f"Partition {name!r} is not for jobs with GPUs. Use one of {', '.join(site.partitions)}.")
         elif site.partitions[name].whole_nodes:
-            raise Wrong(f"Partition {name!r} hands out, and bills, whole nodes. This job needs a part of one.")
+            raise Wrong(
+                f"In partition {name!r}, a job gets and pays for whole nodes. This job needs only a part of a node."
+            )
 
 
 def _judge_log(script: Script) -> None:
     log = script.value("output")
     if log is None:
-        raise Wrong("The log is not named. Slurm's default, slurm-JOBID.out, does not say which script wrote it.")
+        raise Wrong(
+            "The log is not named. Add --output, with %j in the name. "
+            "Slurm's default name, slurm-JOBID.out, does not say which script wrote the log."
+        )
     if not any(pattern in log for pattern in ("%j", "%J", "%A")):
-        raise Wrong(f"The log {log!r} has no job id in its name, so each job would overwrite the last one's.")
+        raise Wrong(f"The log {log!r} has no job id in its name, so each job would overwrite the previous log. Add %j.")
     if "/" in log.removeprefix("./"):
         raise Wrong(
-            f"The log {log!r} is in another folder. Slurm may not create it, and the job then dies with no log."
+            f"The log {log!r} is in another folder. Some versions of Slurm do not create a missing folder, "
+            "and the job then fails with no log. Give only a file name."
         )
 
 
@@ -121,17 +157,21 @@ def judge_one_gpu(script: Script, asked: Request, site: Site) -> None:
     node = site.node
     if asked.nodes != 1 or asked.tasks != 1:
         raise Wrong(
-            f"The script asks for {asked.tasks} task(s) on each of {asked.nodes} node(s). One program is one task; "
-            "more tasks are more copies of it, not more cores for it."
+            f"The script asks for {asked.tasks} task(s) on each of {asked.nodes} node(s). This job needs one task "
+            "on one node. More tasks are more copies of the program. To get more cores, use --cpus-per-task."
         )
     if asked.gpus != 1:
         why = " A GPU partition does not give you a GPU unless you ask." if asked.gpus == 0 else ""
         raise Wrong(f"The script asks for {asked.gpus} GPUs, and should ask for one.{why}")
     written = " ".join(each.value or "" for each in script.directives if each.name.startswith(("gres", "gpus")))
     if node.gpu_type and node.gpu_type not in written:
-        raise Wrong(f"The script does not name the GPU's type, as requests do here: {site.gpu_request(1)}.")
+        raise Wrong(f"The script does not name the GPU's type. On this cluster, write {site.gpu_request(1)}.")
     if node.cores_per_gpu and asked.cores != node.cores_per_gpu:
-        cost = "strands other people's GPUs" if asked.cores > node.cores_per_gpu else "may leave your GPU waiting"
+        cost = (
+            "is more than one GPU's share, and leaves too few cores for the node's other GPUs"
+            if asked.cores > node.cores_per_gpu
+            else "is less than one GPU's share, and may leave your GPU waiting for data"
+        )
         raise Wrong(
             f"The script asks for {asked.cores} core(s), which {cost}. "
             f"A node here has {node.gpus * node.cores_per_gpu} cores for {node.gpus} GPUs."
@@ -140,7 +180,7 @@ def judge_one_gpu(script: Script, asked: Request, site: Site) -> None:
         return
     share = node.memory_per_gpu_gb * 1024
     if asked.memory_mb is None or not 0.9 * share <= asked.memory_mb <= share:
-        found = f"{asked.memory_mb} MB of memory in all" if asked.memory_mb else "no particular amount of memory"
+        found = f"{asked.memory_mb} MB of memory in total" if asked.memory_mb else "no particular amount of memory"
         raise Wrong(
             f"The script asks for {found}, which is not one GPU's share. A node here has "
             f"{node.gpus * node.memory_per_gpu_gb} GB for {node.gpus} GPUs."

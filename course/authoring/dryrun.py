@@ -61,7 +61,7 @@ class Ran:
     def must_succeed(self) -> None:
         if self.status or "command not found" in self.stderr:
             ending = f"exited with status {self.status}" if self.status else "used a command that does not exist"
-            raise Wrong(f"When run, your script {ending}. {self.complaint}".strip())
+            raise Wrong(f"When the check ran your script, it {ending}. {self.complaint}".strip())
 
 
 class DryRun:
@@ -130,7 +130,7 @@ class DryRun:
         shutil.rmtree(self._calls, ignore_errors=True)
         self._calls.mkdir(exist_ok=True)
         (self._calls / "order").touch()
-        # The limit on file size ends a loop that prints for ever.
+        # The limit on file size ends a loop that prints without end.
         command = ["bash", "-c", 'ulimit -f 2048; SCRIPT_PID=$$ exec bash "$@"', "bash", str(script), *args]
         with out.open("wb") as stdout, err.open("wb") as stderr:
             process = subprocess.Popen(

@@ -51,6 +51,11 @@ id=$(({FIRST_SUBMITTED - 1} + $(wc -l <"$HOME/.submitted")))
 case " ${{*%%.sh*}} " in *" --parsable "*) echo $id ;; *) echo "Submitted batch job $id" ;; esac"""
 
 _HOSTNAME = f'echo "${{SLURMD_NODENAME:-{NODE}}}"'
+_UNAME = f"""case "$1" in
+    -n|--nodename) {_HOSTNAME} ;;
+    -a|--all) echo "Linux $({_HOSTNAME}) $(PATH=/usr/bin:/bin uname -rm)" ;;
+    *) PATH=/usr/bin:/bin exec uname "$@" ;;
+esac"""
 _ONLY_RECORDED = "module ml salloc scancel squeue sinfo sleep nvidia-smi rocm-smi ssh scp rsync torchrun course"
 
 PROGRAMS = {
@@ -59,5 +64,5 @@ PROGRAMS = {
     "sbatch": _SBATCH,
     "scontrol": 'case "$1 $2" in "show hostname"*) printf "%s\\n" $DRY_RUN_NODES ;; esac',
     "hostname": _HOSTNAME,
-    "uname": f'if [ "$1" = -n ]; then {_HOSTNAME}; else PATH=/usr/bin:/bin exec uname "$@"; fi',
+    "uname": _UNAME,
 }

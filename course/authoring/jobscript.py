@@ -17,6 +17,8 @@ from course.slurm.request import request
 
 # Such a line of a site's set-up fails away from the site, and at the site puts the real Python before the fake.
 _ACTIVATES = re.compile(r"(?:^|[;&] *)(?:source|\.|eval|conda|mamba|micromamba|spack) |\bPATH=")
+_NO_FILE = re.compile(r"(?m)\bline \d+: (?:source: |\.: )?(.+): (?:No such file or directory|file not found)$")
+_NO_CONDA = re.compile(r"\b(conda|mamba|micromamba|activate|workon): command not found")
 _SOFTWARE = {"python": "PyTorch", "tensorflow": "TensorFlow", "horovod": "Horovod", "cuda": "CUDA"}
 
 
@@ -49,7 +51,9 @@ class JobScript(DryRun):
         self.env |= {"COURSE_REVIEWS": str(self.data), "COURSE_RUNS": str(self.runs)}
         self.env["COURSE_LIB"] = str(Path(__file__).parents[2])
         self.env["SLURM_CPUS_PER_TASK"] = str(self.asked.cores // self.asked.tasks)
-        self._swaps: dict[str, str] = {}
+        (self.home / ".bashrc").touch()  # a real home has one, and many scripts source it
+        (name_file := self.root / "hostname").write_text(f"{fakes.NODE}\n")
+        self._swaps = dict.fromkeys(("/etc/hostname", "/proc/sys/kernel/hostname"), str(name_file))
         self._launchers = ""
         self._fake_the_sites_software()
         self.ran = Ran(0, "", "")
@@ -73,11 +77,10 @@ class JobScript(DryRun):
 
     def submit(self, *args: str) -> Ran:
         """Run the script as `sbatch SCRIPT ARGS` would. Raises Wrong if a program would refuse its arguments."""
-        code = self.source
-        if self._swaps:
-            longest_first = sorted(map(re.escape, self._swaps), key=len, reverse=True)
-            code = re.sub("|".join(longest_first), lambda found: self._swaps[found[0]], code)
+        longest_first = sorted(map(re.escape, self._swaps), key=len, reverse=True)
+        code = re.sub("|".join(longest_first), lambda found: self._swaps[found[0]], self.source)
         self.ran = self.run(code, *args)
+        self._must_find_its_environments()
         for call in self.ran.calls("srun"):
             arguments.judge_srun(call.args, self._launchers)
         for call in self.ran.calls("course"):
@@ -86,6 +89,22 @@ class JobScript(DryRun):
             if arguments.workload_name(call):
                 arguments.of_workload(call)
         return self.ran
+
+    def _must_find_its_environments(self) -> None:
+        """Without `set -e`, bash goes on after a failed activation, and the exit status does not show it."""
+        sourced = re.findall(r"""(?m)(?:^|[\s;&('"])(?:source|\.) +([^\n;&|]+)""", self.source)
+        for path in _NO_FILE.findall(self.ran.stderr):
+            name = Path(path).name
+            if name == "activate" or any(name in words for words in sourced):
+                raise Wrong(
+                    f"Your script reads {path}, but that file does not exist, so no environment is activated. "
+                    f"Use only the software that the exercise names, and check the path. {self.ran.complaint}"
+                )
+        if found := _NO_CONDA.search(self.ran.stderr):
+            raise Wrong(
+                f"The job has no command `{found[1]}`, so no environment is activated. "
+                f"Use only the software that the exercise names. {self.ran.complaint}"
+            )
 
     def workload(self, name: str) -> Started:
         """After `submit`: the script must have succeeded, and started this workload once with Python."""
@@ -118,5 +137,6 @@ class JobScript(DryRun):
                 raise Wrong(f"--{name} was {getattr(options, name)}, and should be {variable}.")
         if options.size != size:
             raise Wrong(
-                f"In a dry run with the argument {size}, --size was {options.size!r}. Pass on the first argument."
+                f"In a dry run with the argument {size}, --size was {options.size!r}. "
+                'Give --size the first argument of the script, which is "$1".'
             )

@@ -17,7 +17,9 @@ def call(
 ) -> Any:
     """Call a participant's function. `advice` is for the errors that are foreseen."""
     if not callable(function):
-        raise Wrong(f"Expected a function, but got {short(function)}. Pass its name, without brackets.")
+        raise Wrong(
+            f"Expected a function, but got {short(function)}. Give only the function's name, with no () after it."
+        )
     shown = shown or f"{getattr(function, '__name__', 'f')}({', '.join(map(short, args))})"
     try:
         result = function(*args)
@@ -29,8 +31,8 @@ def call(
         raise Crashed(f"{shown} raised {type(error).__name__}: {said}{where}{help}") from None
     if must_return and (result is None or result is ...):
         raise Untouched(
-            f"{shown} returned nothing. End it with `return`, and a value. "
-            "A method that changes something in place has no value: return the thing itself."
+            f"{shown} returned nothing. End the function with `return` and a value. "
+            "If you return the result of a method that works in place, such as list.sort, return the object instead."
         )
     return result
 
@@ -47,12 +49,12 @@ def commands(answer: object) -> str:
     if not re.search(r"(?m)^\s*[^#\s]", code):
         raise Untouched("There are no commands in the string yet.")
     if re.search(r"(?m)^\s*(!\w|course\.module)", code):
-        raise Wrong("`!` and `course.module` belong to notebooks. Write the commands as you would in a terminal.")
+        raise Wrong("`!` and `course.module` work only in notebooks. Write the commands as you would in a terminal.")
     return code
 
 
 def choices(answer: object, options: Sequence[str], right: Mapping[str, tuple[str, str]]) -> None:
-    """Judge a dict that gives each situation one of `options`. `right` has its option, and a nudge."""
+    """Judge a dict that gives each situation one of `options`. `right` has its option, and a hint."""
     if not isinstance(answer, Mapping):
         raise Wrong(f"Expected a dict, but got {short(answer)}.")
     for situation, (option, nudge) in right.items():

@@ -25,6 +25,7 @@ def use_lmod(dry_run: DryRun, *loaded: str) -> None:
     env = dry_run.env | {"LMOD_CMD": command, "MODULEPATH": f"{modules}:{optional.MODULEFILES}"}
     env |= {"COURSE_MODULES": modules, "COURSE_PROGRAMS": str(optional.folder())}
     env |= {"BASH_ENV": str(functions), "LMOD_IGNORE_CACHE": "1", "LMOD_PAGER": "none"}
+    env["LMOD_SYSTEM_DEFAULT_MODULES"] = ":".join(STICKY)  # what `module reset` loads
     start = run("load", *STICKY, *loaded, env=env)
     if start.status:
         raise Unavailable(f"This machine's Lmod cannot load the training modules:\n{start.output}")

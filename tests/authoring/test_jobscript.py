@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from course import sites
-from course.authoring import JOB_ID, DryRun, JobScript, Wrong
+from course.authoring import JOB_ID, NODE, DryRun, JobScript, Wrong
 from tests.support import REPOSITORY
 
 PRACTICE, LUMI = sites.load("practice"), sites.load("lumi", "project_465")
@@ -54,6 +54,46 @@ def test_what_the_real_program_would_refuse_is_wrong(commands, words):
     with pytest.raises(Wrong) as wrong:
         submitted(commands)
     assert words in str(wrong.value)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "source ~/envs/mine/bin/activate",
+        '. "$HOME/conda/etc/profile.d/conda.sh"',
+        'SETUP=venv/bin/activate; source "$SETUP"',
+        "srun bash -c 'source venv/bin/activate; true'",
+        "conda activate mine",
+    ],
+)
+def test_an_environment_that_does_not_exist_is_wrong_although_bash_goes_on(line):
+    with pytest.raises(Wrong, match=r"no environment is activated|is not set up"):
+        submitted(f"{line}\n{TRAIN}")
+
+
+def test_files_that_a_real_node_has_can_be_read():
+    job = submitted("set -e\nsource ~/.bashrc\n[ ! -f own.sh ] || . own.sh\ncat /etc/hostname\nuname -a")
+    assert (job.ran.status, job.ran.stdout.count(NODE)) == (0, 2)
+
+
+def test_zero_memory_is_explained_as_all_of_it():
+    with pytest.raises(Wrong, match="all of the node's memory"):
+        submitted("true", more="--mem=0")
+    with pytest.raises(Wrong, match="all of the node's memory"):
+        JobScript("#SBATCH --mem=0\ntrue", PRACTICE)
+    assert submitted("true", more=f"--mem=0 --gpus={PRACTICE.node.gpus}").ran.status == 0
+
+
+def test_lines_are_counted_from_the_start_of_the_answer():
+    with pytest.raises(Wrong, match=r"^Line 2: .* after the first command, `set -e` on line 1\."):
+        JobScript("set -e\n#SBATCH --mem=1G\ntrue", PRACTICE)
+
+
+def test_a_limit_under_a_minute_is_wrong_only_if_it_looks_like_hours_and_minutes():
+    for limit in ("00:00:30", "0-00:01", "0:60"):
+        assert submitted("true", more=f"-t {limit}").ran.status == 0
+    with pytest.raises(Wrong, match="under a minute"):
+        submitted("true", more="-t 00:05")
 
 
 def test_other_python_in_a_job_with_a_workload_does_not_need_the_gpu():
