@@ -14,7 +14,7 @@ MAX_CODE = 1 << 20
 _SHELL = (".sh", ".sbatch")
 _DATA = (".csv", ".tsv", ".txt", ".json", ".jsonl", ".yaml", ".yml", ".toml", ".py", ".h", ".cuh", *_SHELL)
 _WORD = re.compile(r""""([^"\n]*)"|'([^'\n]*)'|([^\s"'=;|&<>()]+)""")
-_OUTPUT = re.compile(r"""(?:>>?|\btee(?: -a)?|(?<!\S)(?:-o|--out[\w-]*|--error))[ =]*("[^"\n]*"|'[^'\n]*'|\S+)""")
+_OUTPUT = re.compile(r"""(?:>>?|\btee(?: -a)?|(?<!\S)(?:-o|--out[\w-]*|--error))[ =]*("[^"\n]*"|'[^'\n]*'|[^\s;|&)]+)""")
 _IMPORT = re.compile(r"(?m)^\s*(?:from|import) +([\w., ]+)")
 
 

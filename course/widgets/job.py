@@ -16,7 +16,7 @@ from course.notebook.cluster import run_so_far
 from course.slurm.job import WHOLE_BYTES, Job, tail
 from course.slurm.status import Status
 from course.widgets import interactive
-from course.widgets.live import Live, works_during_a_cell
+from course.widgets.live import Live, answer_during_a_cell, works_during_a_cell
 from course.workspace import Workspace
 
 LOG_LINES = 12
@@ -103,6 +103,8 @@ class Panel:
         self.box.add_class("course-job")
         self.cancel.on_click(lambda button: self._cancel())
         self.whole.observe(lambda change: self._show_log(), "value")
+        for button in (self.cancel, self.whole):
+            answer_during_a_cell(button)
         self.live: Live | None = None
         self._stopped = threading.Event()
         self._plotted = self._kept = 0.0

@@ -30,13 +30,18 @@ class Live:
 
     @staticmethod
     def _bundle(words: str, markup: str, final: bool) -> dict[str, str]:
-        note = "" if final else f"This is how it was at {time.strftime('%H:%M')}. Run the cell again to bring it back."
+        note = "" if final else f"This is how it was at {time.strftime('%H:%M')}. To update it, run the cell again."
         body = markup or f'<pre style="white-space: pre-wrap; margin: 0">{html.escape(words)}</pre>'
         box = "border: 1px solid #8886; padding: 8px"
         return {
             "text/plain": f"{words}\n{note}".strip(),
             "text/html": f'{_STYLE}<div class="course-copy mathjax_ignore" style="{box}">{body}<i>{note}</i></div>',
         }
+
+
+def answer_during_a_cell(widget: Any) -> None:
+    """ipykernel 7.4 takes a click to the shell that made the widget, even if JupyterLab sent it to a free subshell."""
+    widget.comm._reply_subshell_for = lambda data, chosen: chosen
 
 
 def works_during_a_cell() -> bool:

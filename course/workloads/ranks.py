@@ -210,11 +210,17 @@ class Learner:
 
     def add_gradients(self) -> None:
         """Not DistributedDataParallel, whose backward pass cannot be repeated by one rank that ran out of memory."""
-        if self.ranks.size > 1:
-            for weight in self.trained:
-                weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
-            for work in [dist.all_reduce(weight.grad, async_op=True) for weight in self.trained]:
-                work.wait()
+        if self.ranks.size == 1:
+            return
+        for weight in self.trained:
+            weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
+        small = [weight.grad for weight in self.trained if weight.numel() < 1 << 20]  # these travel as one message
+        large = [weight.grad for weight in self.trained if weight.numel() >= 1 << 20]
+        joined = torch.cat([torch.zeros(0, device=self.ranks.device), *map(torch.flatten, small)])
+        for work in [dist.all_reduce(tensor, async_op=True) for tensor in (joined, *large)]:
+            work.wait()
+        for gradient, part in zip(small, joined.split([*map(torch.numel, small)]), strict=True):
+            gradient.copy_(part.view_as(gradient))
 
     def predict(self, function: Callable[..., torch.Tensor], batch: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         """`function(model, *part)` for each part of a batch of any size, with no dropout and no learning."""

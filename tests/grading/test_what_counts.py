@@ -172,3 +172,14 @@ def test_in_a_class_its_lessons_are_handed_in_and_the_participant_is_told_of_the
     with zipfile.ZipFile(packed.path) as archive:
         stamp = json.loads(archive.read(FIRST))["metadata"]["course"]
     assert stamp["workspace"] == {"site": "lumi", "account": "project_1", "packaged": False}
+
+
+def test_optional_exercises_count_only_once_they_are_named():
+    def left_out(**options):
+        (syllabus := Syllabus.of(Path("drop"), Path("out"), Options(**options))).remember(Path("out"))
+        return set(syllabus.without)
+
+    optional = {id for lesson in LESSONS for id in lesson.optional}
+    assert left_out(without="01.where") == optional | {"01.where"}
+    assert left_out(without="none", optional=min(optional)) == left_out() == optional - {min(optional)}
+    assert left_out(optional="All") == left_out() == set()

@@ -11,8 +11,9 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from course import sites
+from course.runner import notebooks
 from tests.lessons.rendered import bound
-from tests.support import COURSE, REPOSITORY, eventually
+from tests.support import COURSE, REPOSITORY, eventually, notebook
 
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
 expect.set_options(timeout=60_000)
@@ -85,7 +86,11 @@ def test_a_participants_first_exercises(lab, page):
 
     solution = bound("01.hello_script", sites.load("practice"), solved=True) + "sleep 4\n"
     run_cell(page, "hello_script = ", f"hello_script = {solution.replace('00:02:00', '02:00:00')!r}")
-    expect(run_cell(page, 'check("01.hello_script"')).to_contain_text("means 120 minutes")
+    expect(verdict := run_cell(page, 'check("01.hello_script"')).to_contain_text("120 minutes")
+    first_hint = verdict.locator("details > pre").first
+    expect(first_hint).to_be_hidden()
+    verdict.get_by_text("Hint 1 of").click()
+    expect(first_hint).to_be_visible()
     expect(run_cell(page, "hello = course.submit")).to_contain_text("needs exercise 01.hello_script. Get its check")
 
     run_cell(page, "hello_script = ", f"hello_script = {solution!r}")
@@ -98,7 +103,7 @@ def test_a_participants_first_exercises(lab, page):
 
     page.get_by_role("tab", name="00_start.ipynb").click()
     wait_for_kernel(page)
-    expect(run_cell(page, "course.progress()")).to_contain_text("1 of 7, next is 01.where")
+    expect(run_cell(page, "course.progress()")).to_contain_text(re.compile(r"1 of \d, next is 01.where"))
 
     connections = [Path(kernel.cmdline()[-1]) for kernel in lab.children() if "ipykernel_launcher" in kernel.cmdline()]
     assert {json.loads(file.read_text())["transport"] for file in connections} == {"ipc"}
@@ -109,3 +114,56 @@ def test_a_participants_first_exercises(lab, page):
     lab.terminate()
     assert lab.wait(60) == 0
     assert not connections[0].parent.exists()
+
+
+def choose(page, menu, item):
+    page.get_by_role("menuitem", name=menu, exact=True).click()
+    page.locator(".lm-Menu-itemLabel", has_text=re.compile(f"^{item}")).first.click()
+
+
+@pytest.mark.slow
+def test_a_restart_a_second_run_a_cancel_and_a_reopening(lab, page):
+    path, script = Path("my course/exercises/mine.ipynb"), "#!/bin/bash\ncat word.txt; sleep 600"
+    book = notebook(
+        "import course; course.connect('mine')",
+        "skipped = 1 / 0",
+        "%%writefile word.txt\nfirst",
+        f"job = course.submit({script!r}); course.watch(job)",
+        "print('ended as', job.wait().state)",
+    )
+    book.cells[1].metadata["tags"] = ["raises-exception"]  # as a lesson's answers and demos are tagged
+    book.metadata.kernelspec = {"name": "python3", "display_name": "Python 3", "language": "python"}
+    notebooks.write(book, path)
+    page.set_viewport_size({"width": 1200, "height": 1500})
+    page.goto(lab.url.replace("00_start", "mine"))
+    cells = page.locator(".jp-CodeCell:visible")
+    panel, copy = page.locator(".course-job:visible"), page.locator(".course-copy:visible")
+
+    def run_all_above():
+        wait_for_kernel(page)
+        cells.nth(4).locator(".cm-content").click()
+        choose(page, "Run", "Run All Above Selected Cell")
+        expect(panel).to_contain_text("RUNNING")
+        expect(copy).to_have_count(0)
+        return re.search(r"Job (\d+)", panel.inner_text())[1]
+
+    first = run_all_above()
+    choose(page, "Kernel", "Restart Kernel…")
+    page.get_by_role("button", name="Confirm Kernel Restart").click()
+    expect(copy).to_contain_text(re.compile(rf"Job {first} was .*This is how it was at", re.DOTALL))
+    expect(panel).to_have_count(0)
+    assert run_all_above() == first
+
+    run_cell(page, "writefile", "%%writefile word.txt\nsecond")
+    expect(run_cell(page, "course.submit")).to_contain_text(f"word.txt changed after job {first}")
+    expect(panel).to_contain_text("second")
+    expect(waiting := run_cell(page, "job.wait()")).to_contain_text("[*]:")
+    panel.get_by_role("button", name="Cancel job").click()
+    expect(waiting).to_contain_text("ended as CANCELLED")
+    expect(panel).to_contain_text("CANCELLED")
+
+    eventually(lambda: page.keyboard.press("Control+s") or "CANCELLED. The job was cancelled" in path.read_text())
+    choose(page, "Kernel", "Shut Down Kernel")
+    page.reload()
+    expect(copy).to_contain_text("The job was cancelled.")
+    expect(page.get_by_text("Error displaying widget")).to_be_hidden()

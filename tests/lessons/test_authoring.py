@@ -212,3 +212,27 @@ def test_the_judges_in_the_manual_work():
         exercise = Curriculum((path.parent,)).exercise(f"50.{name}")
         verdicts = [evaluate(exercise, answer, PRACTICE) for answer in answers]
         assert [verdict.status for verdict in verdicts] == ["passed", "failed"], verdicts
+
+
+def test_mutants_show_what_a_judge_does_not_look_at():
+    folder = pack() / "50_costs"
+    (strict,) = verify_folder(folder, PRACTICE, mutate=True)
+    assert (strict.mutants, strict.notes) == (3, [])
+    edit(folder / "checks.py", "((1, 120, 2), (4, 90, 6), (2, 15, 0.5))", "((0, 0, 0),)")
+    (loose,) = verify_folder(folder, PRACTICE, mutate=True)
+    assert "50.gpu_hours also passes with `return gpus * minutes / 60` as `return gpus * minutes * 60`." in loose.notes
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "words"),
+    [
+        ("!sinfo", "!sbatch job.sh\n!sinfo", "The cell limits submits a job each time"),
+        ("## The limits here", "word " * 1800, "Its core takes about 21 minutes, and it says 15"),
+    ],
+    ids=["second job", "too long"],
+)
+def test_a_cell_that_always_submits_and_a_core_that_is_too_long_are_noted(old, new, words):
+    edit((folder := pack() / "50_costs") / "lesson.md", old, new)
+    (report,) = verify_folder(folder, PRACTICE)
+    assert (report.status, len(report.notes)) == ("passed", 1)
+    assert words in report.notes[0]

@@ -9,7 +9,7 @@ from IPython.core.inputtransformer2 import TransformerManager
 from course import sites
 from course.curriculum import BUILT_IN, Curriculum
 from course.errors import CourseError
-from course.lessons import render
+from course.lessons import render, timing
 from course.lessons.build import build
 from course.runner.notebooks import tags
 from course.slurm.script import parse
@@ -88,10 +88,32 @@ def test_code_cell_ids_are_the_same_at_every_site(lesson, site):
 @every_lesson
 def test_a_lesson_has_the_parts_of_a_lesson(lesson, site):
     text = "\n".join(cell.source for cell in rendered(lesson, site, False).cells)
-    for part in (f"{lesson.minutes} minutes", "Predict, then run", "## Key points", "## Questions people ask"):
+    for part in (
+        f"{lesson.minutes} minutes",
+        "Predict, then run",
+        "## Key points",
+        "## Optional: Questions people ask",
+    ):
         assert part in text
     assert len(lesson.exercises) >= 4
     assert not re.search(r"\{\{|\{%|\bNone\b", text)
+
+
+@every_lesson
+def test_the_core_fits_the_lessons_minutes_and_ends_with_its_key_points(lesson):
+    for site in (at("practice"), at("lumi")):
+        assert 0.6 * lesson.minutes < timing.core_minutes(lesson, site) < lesson.minutes + 0.5
+        cells = rendered(lesson, site, False).cells
+        titles = [cell.source.partition("\n")[0] for cell in cells if cell.source.startswith("## ")]
+        assert all(title.startswith("## Optional: ") for title in titles[titles.index("## Key points") + 1 :])
+        core = [
+            cell.id.removeprefix("check-")
+            for cell in timing.core_cells(rendered(lesson, site, False))
+            if "check" in tags(cell)
+        ]
+        assert [f"{lesson.number}.{name}" for name in core] == lesson.core
+    assert len(lesson.core) >= 3
+    assert lesson.wait_seconds > 0
 
 
 @every_lesson

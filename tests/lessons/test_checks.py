@@ -50,7 +50,7 @@ def test_an_untouched_exercise_is_unanswered(id):
 @pytest.mark.parametrize("lesson", LESSONS, ids=lambda lesson: lesson.name)
 def test_right_answers_pass_and_wrong_ones_are_named(lesson):
     report = verify(lesson, PRACTICE)
-    assert (report.failures, report.skipped) == ([], [])
+    assert (report.failures, report.skipped, report.notes) == ([], [], [])
     at_lumi = {id: exercise for id, exercise in lesson.exercises.items() if differs(id, LUMI)}
     assert verify(replace(lesson, exercises=at_lumi), LUMI).failures == []
 

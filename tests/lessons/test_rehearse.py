@@ -4,7 +4,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from nbformat.v4 import new_code_cell
+from nbformat.v4 import new_code_cell, new_markdown_cell
 
 from course.lessons import rehearse
 from course.lessons.render import render
@@ -21,9 +21,11 @@ def shown_by(result):
 @pytest.mark.slow
 @pytest.mark.lesson
 @pytest.mark.parametrize("lesson", LESSONS, ids=lambda lesson: lesson.name)
-def test_the_solution_passes_offline_with_its_jobs(lesson, cluster, store):
+def test_the_solution_passes_offline_with_its_jobs_and_after_a_restart(lesson, cluster, store):
     os.environ["HF_ENDPOINT"] = "http://127.0.0.1:1"
-    done = course("rehearse", lesson.number, "--json", "--keep", "kept here")
+    # A restart at each section repeats the cells above it, which takes too long where those compute.
+    restarts = "end" if {"torch", "tensorflow", "apptainer"} & set(lesson.needs) else "sections"
+    done = course("rehearse", lesson.number, "--json", "--keep", "kept here", "--restarts", restarts)
     (result,) = json.loads(done.stdout)
     assert (result["status"], result["failures"], result["skipped"]) == ("passed", [], [])
     assert result["passed"] == result["checks"] == len(lesson.exercises)
@@ -43,20 +45,37 @@ def test_with_no_cluster_the_exercises_still_work_and_the_rest_is_skipped(number
     assert result["passed"] == {"01": 7, "02": 2, "05": 6}[number]
 
 
-def rehearse_with(monkeypatch, change):
+def rehearse_with(monkeypatch, change, restarts=None):
     def damaged(*args, **kwargs):
         notebook = render(*args, **kwargs)
         notebook.cells = change([cell for cell in notebook.cells if "demo" not in notebooks.tags(cell)])
         return notebook
 
     monkeypatch.setattr(rehearse, "render", damaged)
-    (result,) = rehearse.rehearse(["01"], keep=Path("kept"))
+    (result,) = rehearse.rehearse(["01"], keep=Path("kept"), restarts=restarts)
     return result
 
 
 def test_a_check_that_never_ran_has_failed(cluster, monkeypatch):
     result = rehearse_with(monkeypatch, lambda cells: [cell for cell in cells if cell.id != "check-where"])
     assert (result.status, result.passed, result.failures) == ("failed", 6, ["01.where: its check never ran"])
+
+
+@pytest.mark.parametrize(
+    ("source", "restarts", "message"),
+    [
+        ("!sbatch --wrap=true", "sections", "The cell twice submitted a second job"),
+        ("!sbatch --parsable --wrap=true", "end", "A cell submitted a second job"),
+        ("import os; os.mkdir('folder')", "end", "FileExistsError"),
+    ],
+)
+def test_a_cell_that_cannot_be_run_again_fails_after_a_restart(source, restarts, message, cluster, monkeypatch):
+    added = [new_code_cell("course.connect('x')"), new_code_cell(source, id="twice"), new_markdown_cell("## Next")]
+    result = rehearse_with(
+        monkeypatch, lambda cells: [*cells[:4], new_markdown_cell("## A"), *added, new_code_cell("1")], restarts
+    )
+    assert result.failures[0].startswith("After a restart")
+    assert message in result.failures[0]
 
 
 def test_a_failing_shell_line_fails_the_lesson(cluster, monkeypatch):
