@@ -8,6 +8,7 @@ import tempfile
 import time
 from pathlib import Path
 
+import numpy as np
 import torch
 
 from course.authoring.answers import edited, python_setup, short_header
@@ -17,14 +18,23 @@ def time_limit(solution, site):
     def written(form):
         return lambda start, each, steps: form(int(1.3 * (start + each * steps)))
 
-    return [written(lambda seconds: seconds // 60 + 1), written(lambda seconds: f"0:0:{seconds}")], [
+    return [
+        written(lambda seconds: seconds // 60 + 1),
+        written(lambda seconds: f"0:0:{seconds}"),
+        written(lambda seconds: f"{seconds // 86400}-{time.strftime('%H:%M:%S', time.gmtime(seconds))}"),
+        lambda start, each, steps: str(round(1.25 * (start + each * steps) / 60)),
+    ], [
         (written(str), "One field is minutes"),
         (written(lambda seconds: f"{seconds // 3600}:{seconds // 60 % 60:02}"), "two are minutes:seconds"),
         (written(lambda seconds: str(seconds / 60)), "whole numbers"),
         (written(lambda seconds: str(datetime.timedelta(seconds=seconds))), "would refuse"),
         (written(lambda seconds: time.strftime("%H:%M:%S", time.gmtime(seconds))), "whole days"),
         (lambda start, each, steps: str(round(1.5 * each * steps / 60)), "start-up"),
-        (lambda start, each, steps: str(round((start + each * steps) / 60)), "a quarter to spare"),
+        (lambda start, each, steps: str(round((start + each * steps) / 60)), "Add 25%"),
+        (lambda start, each, steps: str(round(1.5 * (start + each * steps) / 60)), "much larger margin"),
+        (lambda start, each, steps: str(int(1.25 * (start + each * steps) / 60)), "do not round down"),
+        (lambda start, each, steps: str(int((start + 1.25 * each * steps) / 60) + 1), "to the whole time"),
+        (written(lambda seconds: f"--time={seconds // 60}"), "only the value"),
     ]
 
 
@@ -41,7 +51,17 @@ def restore(solution, site):
         return answer
 
     wrong = {"model": "built with", "optimizer": "running averages", "scheduler": "learning rate", "random": "dropout"}
-    return [without("")], [*((without(lost), words) for lost, words in wrong.items()), (without("", 1), "returned 4")]
+
+    def only_averages(state, model, optimizer, scheduler):
+        optimizer.load_state_dict(state["optimizer"] | {"param_groups": optimizer.state_dict()["param_groups"]})
+        return without("optimizer")(state, model, optimizer, scheduler)
+
+    return [without("")], [
+        *((without(lost), words) for lost, words in wrong.items()),
+        (without("", 1), "returned 4"),
+        (without("", 0.0), "as an int"),
+        (only_averages, "three more steps"),
+    ]
 
 
 def rows_for(solution, site):
@@ -56,11 +76,32 @@ def rows_for(solution, site):
     def own(seed):
         return torch.Generator().manual_seed(seed)
 
-    return [shuffled(lambda step, steps: own(step // steps))], [
+    def with_numpy(generator):
+        return lambda step, count, batch: generator(step * batch // count).permutation(count)[step * batch % count :][
+            :batch
+        ]
+
+    def global_numpy(seed):
+        np.random.seed(seed)
+        return np.random
+
+    def only_the_batch(step, count, batch):
+        return random.Random(step).sample(range(step * batch % count, step * batch % count + batch), batch)
+
+    return [
+        shuffled(lambda step, steps: own(step // steps)),
+        with_numpy(np.random.default_rng),
+        lambda *args: tuple(solution(*args)),
+    ], [
+        (with_numpy(global_numpy), "generator of its own"),
+        (only_the_batch, "shuffle all the rows"),
+        (shuffled(lambda step, steps: own(step // steps % 2)), "same order"),
+        (shuffled(lambda step, steps: own(step // 6)), "With 64 rows"),
+        (lambda *args: [float(row) for row in solution(*args)], "integers"),
         (shuffled(lambda step, steps: torch.manual_seed(step // steps)), "generator of its own"),
         (shuffled(lambda step, steps: own(step)), "the same shuffle"),
         (shuffled(lambda step, steps: own(0)), "same order"),
-        (lambda step, count, batch: random.Random().sample(range(count), batch), "Asked twice"),
+        (lambda step, count, batch: random.Random().sample(range(count), batch), "Two calls"),
         (lambda step, count, batch: [(step * batch + n) % count for n in range(batch)], "stored order"),
         (lambda step, count, batch: list(range(count))[step * batch :][:batch], "in every epoch"),
     ]
@@ -85,6 +126,9 @@ def save(solution, site):
 
     return [in_folder, then(shutil.move)], [
         (torch.save, "partly written"),
+        (lambda state, path: (solution if Path(path).exists() else torch.save)(state, path), "partly written"),
+        (lambda state, path: solution(state["model"], path), "the whole of state"),
+        (then(shutil.move, lambda path: f"new_{path}"), "add something to its end"),
         (then(shutil.copy), "partly written"),
         (then(remove_first), "Do not remove it"),
         (then(shutil.move, lambda path: "elsewhere.pt"), "another file system"),
@@ -102,10 +146,19 @@ def listen(solution, site):
 
         return answer
 
-    return [with_handler(lambda heard, number: heard.extend([int(number)]))], [
+    shared = []
+
+    def with_one_list():
+        for number in (signal.SIGUSR1, signal.SIGTERM):
+            signal.signal(number, lambda number, frame: shared.append(number))
+        return shared
+
+    # A later cell checks the answer again, so with_one_list must pass twice.
+    return [with_handler(lambda heard, number: heard.extend([int(number)])), with_one_list, with_one_list], [
+        (with_handler(lambda heard, number: heard.append(signal.SIGUSR1)), "first argument"),
         (with_handler(list.append, [signal.SIGUSR1]), "SIGTERM has no handler"),
         (with_handler(lambda heard, number: sys.exit(75)), "middle of a step"),
-        (with_handler(lambda heard, number: [*heard, number]), "the very list"),
+        (with_handler(lambda heard, number: [*heard, number]), "the same list"),
     ]
 
 
@@ -126,8 +179,12 @@ exit $code
         (edited(solution, "srun ", ""), "never got the warning"),
         (edited(solution, "srun ", "srun bash -c '\"$@\"; exit $?' - "), "never got the warning"),
         *([(edited(solution, RELAY, ""), "with_signals.sh")] if site.python.shell_wrapper else []),
-        (edited(solution, "=USR1", "=B:USR1"), "did not pass it on"),
+        (edited(solution, "=USR1", "=B:USR1"), "did not forward it"),
         (edited(solution, "@120", "@2"), "in seconds"),
+        (re.sub(r"--time=\S+", "--time=3", solution), "Ask for 10 minutes"),
+        (re.sub(r"--mem=\w+", "--mem=200M", solution), "Ask for 2 GB"),
+        (edited(solution, "train.py", "train.py > train.log"), "does not reach the job's log"),
+        (edited(solution, "-eq 75", "-ge 75"), "with status 137"),
         (re.sub(r"--mem=\w+", "--mem=2", solution), "this is 2 MB"),
         (edited(solution, "#SBATCH --open-mode=append\n", ""), "empty the log"),
         (edited(solution, "srun ", "set -e\nsrun "), "set -e"),
@@ -142,7 +199,9 @@ def chain(solution, site):
     other = """a=$(sbatch prepare.sh | awk '{print $4}')
 b=$(sbatch -d afterok:$a --kill-on-invalid-dep=yes --parsable ./train.sh)
 sbatch --dependency afterany:${b} report.sh"""
-    return [other], [
+    return [other, edited(solution, 'afterany:"$trained"', "afterany:$prepared:$trained")], [
+        (edited(solution, '"$prepared"', "701"), "take them from sbatch's output"),
+        (edited(solution, "--parsable prepare", "--parsable --hold prepare"), "Leave out --hold"),
         (edited(solution, "--parsable prepare", "prepare"), "prints a sentence"),
         (edited(solution, "afterany", "afterok"), "even if that failed"),
         (edited(solution, "--parsable prepare", "--parsable --bogus prepare"), "sbatch would refuse"),
@@ -160,9 +219,9 @@ def evidence(shown, root):
     assert [difference == 0 for difference in differences] == [True, False, False, False, False]
     assert "Error" in shown["torn"]
     log = shown["survivor-log"]
-    stops = re.findall(r"signal (\d+): saved after (\d+) steps", log)
-    assert [int(number) for number, _ in stops] == [signal.SIGUSR1, signal.SIGTERM]
-    assert re.findall(r"training from step (\d+)", log) == ["0", *(step for _, step in stops)]
+    first, second, third = map(int, re.findall(r"training from step (\d+)", log))
+    assert 0 == first < second < third < 100  # so both signals led to a save: the first regular one is at step 100
+    assert f"signal {signal.SIGUSR1}: saved after {second} steps" in log
     assert "DUE TO PREEMPTION" in log
-    assert log.strip().endswith("unbroken run's by 0.0")
+    assert log.strip().endswith("with no stop by 0.0\n\nThe job started 3 time(s), and ended as COMPLETED.")
     assert re.findall(r"(\w+) ended with", shown["try-chain"]) == ["prepare", "train", "report"]

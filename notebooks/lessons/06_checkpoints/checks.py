@@ -2,6 +2,7 @@
 
 import copy
 import io
+import operator
 import os
 import random
 import re
@@ -22,118 +23,165 @@ from course.authoring import (
     Wrong,
     arguments,
     call,
+    commands,
     exercise,
+    must_work_in_a_job,
     networks,
     short,
-    text,
 )
 from course.authoring.directives import Script, units
 
 
 @exercise(
-    "Add up the seconds, multiply by 1.25, and turn that into minutes, rounding up.",
-    "A whole number of minutes, as a string, is a valid limit however large it is.",
+    "Add up the seconds, and multiply by 1.25. Then convert that to minutes, and round up.",
+    "A whole number of minutes, as a string, is a valid limit. The number may be larger than 60.",
 )
 def time_limit(answer: Any, site: Site) -> None:
-    for start_up, each, steps in ((60, 0.5, 600), (1800, 1, 60), (600, 2, 9000), (300, 1.5, 100_000)):
+    for start_up, each, steps in ((60, 0.5, 600), (1800, 1, 60), (600, 2, 9000), (300, 1.5, 100_000), (20, 0.1, 2500)):
         given, needed = call(answer, start_up, each, steps), (start_up + each * steps) / 60
-        case = f"For {start_up} s and {steps:,} steps of {each} s, you gave {short(given)}"
+        case = f"For a start-up of {start_up} s and {steps:,} steps of {each} s, you gave {short(given)}"
         try:
             minutes = units.minutes(str(given))
         except ValueError:
             raise Wrong(
-                f"{case}, which Slurm would refuse. Fields are whole numbers, and days come as `2-04:11:15`."
+                f"{case}, which Slurm would refuse. Return only the value. Its fields must be whole numbers, "
+                "and days are written as in `2-04:11:15`."
             ) from None
-        if not 1.2 * needed <= minutes <= 1.5 * needed + 1:
-            why = "Leave a quarter to spare." if minutes >= needed else "Is the start-up in it?"
-            if minutes < each * steps / 120 or minutes > 10 * needed:
-                why = "One field is minutes, two are minutes:seconds, and three begin with hours."
-            elif minutes > 1.5 * needed:
-                why = "So much to spare would keep it in the queue for longer."
-            if needed > 24 * 60 > minutes:
-                why = "Have the whole days been dropped?"
-            raise Wrong(f"{case}, which is {minutes:g} minute(s). The job takes {needed:g}. {why}")
+        if 1.25 * needed - 0.5 <= minutes <= 1.35 * needed + 1:
+            continue
+        if needed > 24 * 60 > minutes:
+            why = "Are the whole days missing?"
+        elif minutes < each * steps / 120 or minutes > 10 * needed:
+            why = "One field is minutes, two are minutes:seconds, and three are hours:minutes:seconds."
+        elif minutes > 1.35 * needed:
+            why = "Add 25%. With a much larger margin, the job would wait longer in the queue."
+        elif minutes < needed:
+            why = "Did you include the start-up time?"
+        else:
+            why = f"Add 25% to the whole time, which gives {1.25 * needed:g}, and do not round down."
+        raise Wrong(f"{case}, which is {minutes:g} minute(s). The job takes {needed:g} minutes. {why}")
 
 
 @exercise(
-    "The snapshot has five keys. Four go back into something, and the fifth is returned.",
-    "Each of the three objects loads its own entry. The random state belongs to torch itself.",
+    "The snapshot has five keys. Restore four of the values, and return the fifth.",
+    "The model, the optimizer and the scheduler each load their own entry. A function of torch sets the random state.",
     points=2,
 )
 def restore(answer: Any, site: Site) -> None:
     torch = networks.torch_module()
 
     def build() -> tuple[Any, Any, Any]:
-        optimizer = torch.optim.AdamW((model := torch.nn.Linear(2, 2)).parameters())
+        optimizer = torch.optim.AdamW((model := torch.nn.Linear(2, 2)).parameters(), lr=0.1)
         return model, optimizer, torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, 10)
 
-    with networks.seeded():
-        model, optimizer, scheduler = build()
+    def train(model: Any, optimizer: Any, scheduler: Any) -> Any:
         for _ in range(3):
+            optimizer.zero_grad()
             model(torch.randn(4, 2)).sum().backward()
             optimizer.step()
             scheduler.step()
+        return model.weight
+
+    with networks.seeded():
+        model, optimizer, scheduler = old = build()
+        train(*old)
         state = {"model": model.state_dict(), "optimizer": optimizer.state_dict(), "scheduler": scheduler.state_dict()}
         state |= {"random": torch.get_rng_state(), "step": 3}
         new = build()
-        step = call(answer, copy.deepcopy(state), *new, shown="restore(state, model, optimizer, scheduler)")
-        random_state = torch.get_rng_state()
-    if not torch.equal(new[0].weight, model.weight):
-        raise Wrong("The model still has the weights that it was built with. Load them into the model you were given.")
-    if len(new[1].state) != len(optimizer.state):
-        raise Wrong("The optimizer has none of its running averages, so the next steps would be of the wrong size.")
-    if new[2].last_epoch != 3:
-        raise Wrong("The scheduler believes that no step has been taken, so the learning rate would go astray.")
-    if not torch.equal(random_state, state["random"]):
-        raise Wrong("The random state is not the snapshot's, so dropout would drop other units than it was about to.")
-    if step != 3:
-        raise Wrong(f"You returned {short(step)}, and 3 steps had been taken. The loop goes on from that number.")
+        advice = {KeyError: f"The snapshot's keys are {', '.join(state)}. Each object needs its own entry."}
+        shown = "restore(state, model, optimizer, scheduler)"
+        step = call(answer, copy.deepcopy(state), *new, shown=shown, advice=advice)
+        if not all(map(torch.equal, new[0].parameters(), model.parameters())):
+            raise Wrong("The model still has weights that it was built with. Load the saved ones into this same model.")
+        if set(new[1].state) != set(new[0].parameters()):
+            raise Wrong("The optimizer does not have its running averages, so the next updates would be wrong.")
+        if new[2].last_epoch != 3:
+            raise Wrong(f"The scheduler is at step {new[2].last_epoch}, not 3, so the learning rate would be wrong.")
+        if not torch.equal(torch.get_rng_state(), state["random"]):
+            raise Wrong("The random state is not the snapshot's, so dropout would make different choices.")
+        resumed = train(*new)
+        torch.set_rng_state(state["random"])
+        if not torch.equal(resumed, train(*old)):
+            raise Wrong("After three more steps, the weights differ from the old run's. Load each entry completely.")
+    if not hasattr(step, "__index__") or step != 3:
+        raise Wrong(f"You returned {short(step)}. Return only the number of steps taken, which was 3, as an int.")
+    must_work_in_a_job(answer)
 
 
 @exercise(
-    "After `step` steps, step * batch rows have been used. How many whole epochs is that, and how many rows more?",
+    "Before this step, step * batch rows have been used. How many whole epochs is that, and how many rows remain?",
     "Shuffle the numbers 0 to count - 1 with the epoch as the seed, and take a slice.",
     points=2,
 )
 def rows_for(answer: Any, site: Site) -> None:
-    torch = networks.torch_module()
+    before = random.getstate()
+    try:
+        with networks.seeded():
+            random.seed()  # so that a seed which an earlier call has left shows as a change
+            for count, batch in ((24, 4), (64, 8)):
+                _judge_epochs(answer, count, batch)
+    finally:
+        random.setstate(before)
+    must_work_in_a_job(answer)
 
-    def rows(step: int) -> list[int]:
-        before = random.getstate(), torch.get_rng_state().tolist()
-        try:
-            found = [int(row) for row in call(answer, step, 24, 4)]
-            if (random.getstate(), torch.get_rng_state().tolist()) != before:
-                raise Wrong("Your function moves or reseeds the shared random state. Give it a generator of its own.")
-        finally:
-            random.setstate(before[0])
-        if len(found) != 4:
-            raise Wrong(f"rows_for({step}, 24, 4) gave {short(found)}. Every step, in every epoch, has 4 rows.")
-        return found
 
-    with networks.seeded():
-        steps = [rows(step) for step in range(18)]
-        if [rows(step) for step in (7, 2)] != [steps[7], steps[2]]:
-            raise Wrong("Asked twice for one step, it gave different rows. A new process must get the same ones.")
-    epochs = [[row for step in steps[start : start + 6] for row in step] for start in (0, 6, 12)]
-    for number, order in enumerate(epochs):
-        if sorted(order) != list(range(24)):
+def _global_random_states() -> tuple[object, ...]:
+    import numpy as np
+
+    _, numbers, position, *_ = np.random.get_state()
+    return random.getstate(), networks.torch_module().get_rng_state().tolist(), list(numbers), position
+
+
+def _rows(answer: Any, step: int, count: int, batch: int) -> list[int]:
+    before, shown = _global_random_states(), f"rows_for({step}, {count}, {batch})"
+    advice = {TypeError: "Note that shuffle changes a list in place, and returns nothing. It cannot shuffle a range."}
+    given = call(answer, step, count, batch, advice=advice)
+    try:
+        rows = [operator.index(row) for row in given]
+    except TypeError:
+        raise Wrong(f"{shown} gave {short(given)}. Return a list of row numbers, which are integers.") from None
+    if _global_random_states() != before:
+        raise Wrong("Your function uses or seeds a global random generator. Give it a generator of its own.")
+    if len(rows) != batch:
+        raise Wrong(f"{shown} gave {short(rows)}. Every step, in every epoch, must have {batch} rows.")
+    return rows
+
+
+def _judge_epochs(answer: Any, count: int, batch: int) -> None:
+    each = count // batch
+    steps = [_rows(answer, step, count, batch) for step in range(3 * each)]
+    if [_rows(answer, step, count, batch) for step in (7, 2)] != [steps[7], steps[2]]:
+        raise Wrong("Two calls with the same step gave different rows. A new process must get the same rows again.")
+    epochs = [steps[start : start + each] for start in (0, each, 2 * each)]
+    for number, epoch in enumerate(epochs):
+        order = [row for step in epoch for row in step]
+        if unused := set(range(count)) - set(order):
             raise Wrong(
-                f"Steps {6 * number} to {6 * number + 5} are one epoch of 24 rows, but used {len(set(order))} "
-                "different ones from 0 to 23. All the steps of an epoch must cut up the same shuffle."
+                f"With {count} rows in batches of {batch}, steps {each * number} to {each * (number + 1) - 1} are one "
+                f"epoch, but they never used row {min(unused)}. "
+                f"All steps of an epoch must take their slices from the same shuffle of the rows 0 to {count - 1}."
             )
-    if all(order == sorted(order) for order in epochs):
-        raise Wrong("The rows come in their stored order. Data is often sorted by label, so shuffle it.")
-    if epochs[0] == epochs[1] or epochs[1] == epochs[2]:
-        raise Wrong("Two epochs have the same order. Let the seed depend on the epoch.")
+        if all(max(step) - min(step) < batch for step in epoch):
+            raise Wrong(
+                f"In epoch {number}, each batch has rows that are neighbours in their stored order. "
+                "Data is often sorted by label, so shuffle all the rows before you take the slice."
+            )
+    if any(epochs.count(epoch) > 1 for epoch in epochs):
+        raise Wrong("Two epochs have the same order. Use a different seed for each epoch.")
 
 
 @exercise(
-    "Make a second name by adding something to the end of path, and save to that.",
-    "os.replace overwrites its target, so there is no need to remove the old checkpoint first.",
+    "Make a second name by adding something to the end of path, and save to that name.",
+    "os.replace overwrites its target, so do not remove the old checkpoint first.",
     points=2,
 )
 def save(answer: Any, site: Site) -> None:
     torch = networks.torch_module()
+    torch.save({}, io.BytesIO())  # its first call imports modules, which would be slow while it is watched
+    advice = {
+        AttributeError: "path is a string, and not a Path.",
+        RuntimeError: "path begins with its folder. To make a second name, add something to its end.",
+    }
     with tempfile.TemporaryDirectory() as folder:
         path, moments, neighbours = Path(folder) / "checkpoint.pt", set[bytes | None](), set[int]()
 
@@ -144,30 +192,43 @@ def save(answer: Any, site: Site) -> None:
                 neighbours.update(entry.inode() for entry in _entries(folder) if entry.path != str(path))
 
         def attempt(step: int) -> None:
-            state = {"model": torch.ones(3), "step": step}
-            call(answer, state, str(path), shown="save(state, path)", must_return=False)
+            state, profiler = {"model": torch.ones(3), "step": step}, sys.getprofile()
+            neighbours.clear()
+            sys.setprofile(look)
+            try:
+                call(answer, state, str(path), shown="save(state, path)", advice=advice, must_return=False)
+            finally:
+                sys.setprofile(profiler)
+            if not path.exists():
+                written = os.listdir(folder)  # noqa: PTH208
+                raise (Wrong if written else Untouched)(
+                    f"Afterwards there is no file at path. Its folder has {written}."
+                )
 
         attempt(1)
-        if not path.exists():
-            written = os.listdir(folder)  # noqa: PTH208
-            raise (Wrong if written else Untouched)(f"Afterwards there is no file at path. Its folder has {written}.")
-        old, profiler = path.read_bytes(), sys.getprofile()
-        sys.setprofile(look)
-        try:
-            attempt(2)
-        finally:
-            sys.setprofile(profiler)
+        old = path.read_bytes()
+        moments.discard(None)  # before the first save, there is no checkpoint to lose
+        attempt(2)
         new, inode, left = path.read_bytes(), path.stat().st_ino, len(_entries(folder))
-    if torch.load(io.BytesIO(new)).get("step") != 2:
-        raise Wrong("After a second save, path does not hold the new state.")
+    try:
+        loaded = torch.load(io.BytesIO(new))
+    except Exception:
+        raise Wrong("torch.load cannot read the file at path. Write it with torch.save.") from None
+    if not isinstance(loaded, dict) or loaded.keys() != {"model", "step"}:
+        raise Wrong(f"The file at path holds {short(loaded)}. Save the whole of state, unchanged.")
+    if loaded["step"] != 2:
+        raise Wrong("After a second save, the file at path still holds the old state.")
     if None in moments:
-        raise Wrong("For a moment there was no file at path, and a kill then would lose the run. Do not remove it.")
+        raise Wrong(
+            "For a moment there was no file at path, so a kill would lose the run. Do not remove it or move it."
+        )
     if moments - {old, new}:
-        raise Wrong("For a moment the file at path was only partly written. Finish it under another name, and rename.")
+        raise Wrong("For a moment the file at path was only partly written. Write under another name, and then rename.")
     if inode not in neighbours:
-        raise Wrong("The new file was written in another folder. On a cluster that may be another file system.")
+        raise Wrong("The new file was written in another folder. On a cluster, that may be another file system.")
     if left > 2:
-        raise Wrong("Each save leaves one more file behind, which would soon fill your quota.")
+        raise Wrong("Each save leaves one more file in the folder, which would soon fill your disk quota.")
+    must_work_in_a_job(answer)
 
 
 def _entries(folder: str) -> list[os.DirEntry[str]]:
@@ -176,35 +237,49 @@ def _entries(folder: str) -> list[os.DirEntry[str]]:
 
 
 @exercise(
-    "Make the list first. Then define the handler inside listen, where it can see the list.",
+    "Create the list first. Then define the handler inside listen, so that it can use the list.",
     "The handler takes two arguments. Pass it to signal.signal without calling it, once for each signal.",
 )
 def listen(answer: Any, site: Site) -> None:
     numbers = (signal.SIGUSR1, signal.SIGTERM)
-    before = [signal.signal(number, signal.SIG_DFL) for number in numbers]
+    before, heard = [signal.signal(number, signal.SIG_DFL) for number in numbers], None
     try:
-        heard = call(answer)
-        handlers = [signal.getsignal(number) for number in numbers]
+        heard = call(answer, advice={TypeError: "signal.signal takes one signal and the handler, without calling it."})
+        if heard != []:
+            raise Wrong(f"Before any signal, listen() gave {short(heard)}. It should give an empty list.")
+        _judge_handlers(heard, [*numbers, signal.SIGUSR1])
     finally:
         for number, handler in zip(numbers, before, strict=True):
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
-    if heard != []:
-        raise Wrong(f"Before any signal, listen() gave {short(heard)}. It should give an empty list.")
-    advice = {SystemExit: "A handler can run in the middle of a step. Leave the stopping to the loop."}
-    for count, (number, handler) in enumerate(zip(numbers, handlers, strict=True), 1):
-        if not callable(handler):
-            raise Wrong(f"{number.name} has no handler, so it would be ignored or end the program on the spot.")
-        call(handler, number, None, shown=f"Your handler for {number.name}", advice=advice, must_return=False)
-        if heard != list(numbers[:count]):
+        if isinstance(heard, list):
+            heard.clear()  # it may be a global variable, which the next check and the job would get too
+    must_work_in_a_job(answer)
+
+
+def _judge_handlers(heard: list[int], arriving: list[signal.Signals]) -> None:
+    advice = {
+        SystemExit: "A handler can run in the middle of a step, so it must not exit. The training loop does that.",
+        TypeError: "Python calls a handler with two arguments: the signal's number and a frame.",
+        UnboundLocalError: "Change the list with append. An assignment creates a new variable inside the handler.",
+    }
+    for count, number in enumerate(arriving, 1):
+        if not callable(handler := signal.getsignal(number)):
+            raise Wrong(f"{number.name} has no handler, so it would be ignored or would end the program immediately.")
+        shown = f"Your handler for {number.name}"
+        call(handler, number.value, sys._getframe(), shown=shown, advice=advice, must_return=False)
+        if heard != (wanted := [each.value for each in arriving[:count]]):
             why = (
-                "The handler's first argument is the number." if heard else "Append to the very list that you returned."
+                "Append the handler's first argument each time."
+                if heard
+                else "Append to the same list that you return."
             )
-            raise Wrong(f"After {number.name}, which is {number.value}, the list is {short(heard)}. {why}")
+            raise Wrong(f"After {number.name}, the list is {short(heard)}, and should be {wanted}. {why}")
 
 
-# Stands in for train.py. It has the warning sent where Slurm would send it, and waits a moment to hear it.
+# Replaces train.py. It sends the warning to where Slurm would send it, and waits a moment to receive it.
 _TRAIN = """import os, signal, sys, time
-open("started", "w")
+print(file=open("started", "a"), flush=True)
+print("training from step 0", flush=True)
 if (ending := os.environ["ENDING"]).isdigit():
     sys.exit(int(ending))
 signal.signal(signal.SIGUSR1, lambda *_: (open("warned", "w"), os._exit(75)))
@@ -216,25 +291,42 @@ if ending == "batch" or "SLURM_STEP_ID" in os.environ:
 
 @exercise(
     "Begin as for any job, and add the three directives from the table.",
-    "Start the program with srun, and keep its exit status on the very next line.",
-    "The `if` is the one shown above the exercise, with your own numbers, variable and command.",
+    "Start the program with srun, and store its exit status on the line directly after that.",
+    "Use the `if` that is shown above the exercise, with your own numbers, variable and command.",
     points=3,
 )
 def survivor_script(answer: Any, site: Site) -> None:
     with JobScript(answer, site, most_minutes=30) as job:
+        _judge_resources(job)
         _judge_requeues(job, _judge_directives(job.script))
+
+
+def _judge_resources(job: JobScript) -> None:
+    asked = job.asked
+    if asked.minutes != 10:
+        raise Wrong(f"The time limit {job.script.value('time')} means {asked.minutes:g} minutes. Ask for 10 minutes.")
+    if (asked.memory_mb or job.script.find("mem")) and not 2000 <= (asked.memory_mb or 0) <= 2048:
+        found = f"{asked.memory_mb} MB of memory" if asked.memory_mb else "all of the node's memory"
+        raise Wrong(f"The script asks for {found}. Ask for 2 GB.")
+    if asked.nodes * asked.tasks != 1 or job.script.find("array"):
+        raise Wrong("The script asks for several nodes or tasks, so several copies of train.py would run. Ask for one.")
+    if asked.gpus and not job.site.minimum(job.script.value("partition"), has_memory=True):
+        raise Wrong("The script asks for a GPU. train.py does not use one, and you would be billed for it.")
 
 
 def _judge_directives(script: Script) -> str:
     """Return where the warning goes."""
     if not (warning := re.fullmatch(r"(R?B?R?:)?(?:SIG)?(?:USR1|10)(?:@(\d+))?", script.value("signal") or "", re.I)):
-        raise Wrong("The script does not ask Slurm for SIGUSR1, so the time limit would come with no warning.")
-    if not 60 <= (notice := int(warning[2] or 60)) <= 60 * (script.number("time") or 0) / 2:
-        raise Wrong(f"The warning would come {notice} seconds before the limit. The number after @ is in seconds.")
-    if not script.find("requeue"):
-        raise Wrong("The script does not say that it may be requeued, and at some centres the default is no.")
+        raise Wrong("The script does not ask Slurm for SIGUSR1, so there would be no warning before the time limit.")
+    if not 60 <= (notice := int(warning[2] or 60)) <= 300:
+        raise Wrong(
+            f"The warning would come {notice} seconds before the limit, and should come two minutes before it. "
+            "The number after @ is in seconds."
+        )
+    if not script.find("requeue") or script.find("no-requeue"):
+        raise Wrong("No directive says that the job may be requeued. At some centres, the default is that it may not.")
     if script.value("open-mode") != "append":
-        raise Wrong("Each start would empty the log, and you would lose what the earlier ones said.")
+        raise Wrong("Each start would empty the log, so you would lose the output of earlier starts. Set --open-mode.")
     return "batch" if "B" in (warning[1] or "").upper() else "step"
 
 
@@ -242,22 +334,23 @@ def _judge_requeues(job: JobScript, target: str) -> None:
     ran, asked = _dry_run(job, target)
     if not asked:
         raise Wrong(
-            "The program exited with 75, but the script did not run `scontrol requeue`. Does `set -e` end it first, "
-            f"or does it trip over a count that is not set yet? {ran.complaint}".strip()
+            "The program exited with 75, but the script did not run `scontrol requeue`. Does `set -e` end it first? "
+            "Does another command replace $? before you store it? "
+            f"Does the test fail because the count is not set yet? {ran.complaint}".strip()
         )
-    if asked != ["requeue", JOB_ID]:
-        raise Wrong(f"In job {JOB_ID}, the script ran `scontrol {' '.join(asked)}`. It should requeue itself.")
-    for ending, words in (("0", "had finished"), ("1", "crashed")):
+    if not re.fullmatch(rf"(?i)requeue (job(id)?=)?{JOB_ID}", " ".join(asked)):
+        raise Wrong(f"In job {JOB_ID}, the script ran `scontrol {' '.join(asked)}`. It should requeue this job once.")
+    for ending, words in (("0", "had finished"), ("1", "crashed"), ("137", "was killed")):
         ran, asked = _dry_run(job, ending)
         if asked:
-            raise Wrong(f"The program {words}, with status {ending}, and the script requeued it all the same.")
+            raise Wrong(f"The program {words}, with status {ending}, but the script requeued the job.")
         if bool(ran.status) != bool(int(ending)):
             state = "FAILED" if ran.status else "COMPLETED"
             raise Wrong(f"The program {words}, but the script exited with {ran.status}, so Slurm would say {state}.")
     if _dry_run(job, "75", restarts=5)[1]:
-        raise Wrong("After 5 requeues the script asked for another, so a run that is stuck might never end.")
+        raise Wrong("After 5 requeues the script asked for another, so a run that makes no progress might never end.")
     if not _dry_run(job, "75", restarts=4)[1]:
-        raise Wrong("After 4 requeues the script gave up, and it is allowed a fifth.")
+        raise Wrong("After 4 requeues the script did not requeue the job. It should do so a fifth time.")
 
 
 def _dry_run(job: JobScript, ending: str, restarts: int = 0) -> tuple[Ran, list[str]]:
@@ -269,12 +362,17 @@ def _dry_run(job: JobScript, ending: str, restarts: int = 0) -> tuple[Ran, list[
     ran = job.submit()
     if not started.exists():
         raise Wrong(f"Your script never started train.py. {ran.complaint}".strip())
+    if (starts := len(started.read_text())) > 1:
+        raise Wrong(f"Your script started train.py {starts} times. Start it once: a requeue runs the script again.")
+    own_log = any(word.startswith(("-o", "--output")) for srun in ran.calls("srun") for word in srun.args)
+    if own_log or "training from step" not in ran.stdout + ("" if job.script.find("error") else ran.stderr):
+        raise Wrong("The output of train.py does not reach the job's log, where the next cell reads it.")
     for python in ran.calls("python", "python3"):
         if any(word.endswith("train.py") for word in python.args):
             job.must_use("python", python)
     if not ending.isdigit() and not warned.exists():
         if ending == "batch":
-            why = "With B:, it goes to the script, which did not pass it on."
+            why = "With B:, it goes to the script, which did not forward it."
         elif job.site.python.shell_wrapper:
             why = f"On {job.site.title}, start it with srun and with_signals.sh, as the exercise says."
         else:
@@ -284,32 +382,53 @@ def _dry_run(job: JobScript, ending: str, restarts: int = 0) -> tuple[Ran, list[
 
 
 @exercise(
-    "Three sbatch lines. The first two keep their job's id in a variable.",
-    "The second must wait for a success, and the third only for an end.",
+    "Write three sbatch lines. The first two store their job's id in a variable.",
+    "The second job must wait until the first has succeeded. The third must wait only until the second has ended.",
     points=2,
 )
 def chain(answer: Any, site: Site) -> None:
     with DryRun() as dry_run:
-        (ran := dry_run.run(text(answer, "shell lines"))).must_succeed()
-    calls = [" ".join(sbatch.args) for sbatch in ran.calls("sbatch")]
-    if not calls:
-        raise Untouched("Your lines do not run sbatch yet.")
-    wanted = {"prepare.sh": "", "train.sh": "afterok:701", "report.sh": "afterany:702"}
-    if len(calls) != 3 or not all(name in words for name, words in zip(wanted, calls, strict=True)):
-        raise Wrong(f"Expected one sbatch each for {', '.join(wanted)}, in that order, but got {short(calls)}.")
-    for (name, right), words in zip(wanted.items(), calls, strict=True):
-        options, _, after = words.partition(name)
+        for first_id in (701, 704):  # the second run gets new ids, as it would from Slurm
+            (ran := dry_run.run(commands(answer))).must_succeed()
+            _judge_chain([sbatch.args for sbatch in ran.calls("sbatch")], first_id)
+
+
+def _judge_chain(calls: list[list[str]], first_id: int) -> None:
+    prepared, trained = first_id, first_id + 1
+    # For each script: the dependencies that are right, and what is wanted in words.
+    wanted = {
+        "prepare.sh": ([""], "It is the first job, so it needs no dependency."),
+        "train.sh": ([f"afterok:{prepared}"], f"It must start only if the preparation, job {prepared}, succeeds."),
+        "report.sh": (
+            [
+                f"afterany:{trained}",
+                f"afterany:{prepared}:{trained}",
+                f"afterany:{prepared},afterany:{trained}",
+                f"afterok:{prepared},afterany:{trained}",
+                f"afterok:{trained}?afternotok:{trained}",
+                f"afternotok:{trained}?afterok:{trained}",
+            ],
+            f"It must start when the training, job {trained}, has ended, even if that failed.",
+        ),
+    }
+    places = [
+        [at for at, word in enumerate(args) if Path(word).name == name]
+        for name, args in zip(wanted, calls, strict=False)
+    ]
+    if len(calls) != 3 or not all(places):
+        lines = short([" ".join(args) for args in calls])
+        raise Wrong(f"Submit {', '.join(wanted)}, in that order, with one sbatch each. The sbatch calls were {lines}.")
+    for (name, (right, why)), args, (*_, at) in zip(wanted.items(), calls, places, strict=True):
+        words = " ".join(args)
         if "Submitted" in words:
-            raise Wrong(f"You ran `sbatch {words}`. Without --parsable, sbatch prints a sentence, not only the id.")
-        if after.strip().startswith("-"):
-            raise Wrong(f"In `sbatch {words}`, what follows {name} goes to the script, and Slurm never sees it.")
-        found = match[1] if (match := re.search(r"(?:--dep[a-z]*[= ]|(?<!\S)-d ?)(\S+)", options)) else ""
-        either = set(found.split("?")) == {"afterok:702", "afternotok:702"} and name == "report.sh"
-        if found != right and not either:
-            why = {
-                "train.sh": "It must start only if job 701, the preparation, succeeds.",
-                "report.sh": "It must start when job 702, the training, has ended, even if that failed.",
-            }
-            raise Wrong(f"{name} would wait for {found or 'nothing'}. {why.get(name, 'It comes first.')}")
-    for sbatch, name in zip(ran.calls("sbatch"), wanted, strict=True):
-        arguments.of_sbatch(sbatch.args[: max(at for at, word in enumerate(sbatch.args) if name in word)])
+            raise Wrong(f"You ran `sbatch {words}`. Without --parsable, sbatch prints a sentence, and not only the id.")
+        if any(word.startswith("-") for word in args[at + 1 :]):
+            raise Wrong(f"In `sbatch {words}`, the words after {name} go to the script, and Slurm never sees them.")
+        match = re.search(r"(?:--dep[a-z]*[= ]|(?<!\S)-d ?)(\S+)", " ".join(args[:at]))
+        if (found := match[1] if match else "") not in right:
+            ids = " The ids differ in each run, so take them from sbatch's output." if found and first_id != 701 else ""
+            raise Wrong(f"{name} would wait for {found or 'nothing'}. {why}{ids}")
+        options = arguments.of_sbatch(args[:at])
+        for option in ("wait", "hold", "test-only", "wrap"):
+            if options.find(option):
+                raise Wrong(f"Leave out --{option}. Your lines should only submit the jobs, with their dependencies.")
