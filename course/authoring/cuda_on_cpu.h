@@ -11,6 +11,8 @@
 #define __global__ __attribute__((aligned(4096)))  // a mark by which a kernel is told from a plain function
 #define __device__
 #define __host__
+#define __forceinline__ inline
+#define __launch_bounds__(...)
 
 struct dim3 {
     unsigned x, y, z;
@@ -19,6 +21,17 @@ struct dim3 {
 static dim3 gridDim, blockDim, blockIdx(0, 0, 0), threadIdx(0, 0, 0);
 template <class A, class B> auto min(A a, B b) { return a < b ? a : b; }
 template <class A, class B> auto max(A a, B b) { return a > b ? a : b; }
+static const int warpSize = 32;
+
+// With one thread at a time, these need to do nothing special.
+template <class T, class V> T atomicAdd(T *address, V value) {
+    T old = *address;
+    *address += value;
+    return old;
+}
+template <class T> T __ldg(const T *address) { return *address; }
+inline float __fadd_rn(float a, float b) { return a + b; }
+inline void __syncthreads() {}
 
 enum cudaError_t {
     cudaSuccess = 0,
@@ -28,6 +41,7 @@ enum cudaError_t {
     cudaErrorIllegalAddress = 700,
     cudaErrorUnknown = 999,
 };
+using cudaError = cudaError_t;
 enum cudaMemcpyKind { cudaMemcpyHostToDevice = 1, cudaMemcpyDeviceToHost, cudaMemcpyDeviceToDevice, cudaMemcpyDefault };
 
 inline const char *cudaGetErrorString(cudaError_t status) {
@@ -46,7 +60,7 @@ namespace on_cpu {
 struct Allocation { char *start; size_t bytes; bool managed; };
 static Allocation allocations[64];
 static int allocated, calls, call_to_fail;
-static cudaError_t last, lasting;  // a kernel's own error spoils every later call
+static cudaError_t last, lasting;  // after an error in a kernel, every later call fails too
 
 inline bool fails(const char *call) {
     printf("\n@ %s\n", call);
@@ -84,7 +98,10 @@ struct Launch {
 
     template <class... Arguments> auto operator()(Arguments... arguments) {
         auto run = [=](auto kernel) {
-            if (fails("launch") || !gridDim.x || !blockDim.x || blockDim.x > 1024) {
+            char call[64];
+            unsigned long blocks = 1ul * gridDim.x * gridDim.y * gridDim.z;
+            snprintf(call, sizeof call, "launch %lu %u", blocks, blockDim.x * blockDim.y * blockDim.z);
+            if (fails(call) || !gridDim.x || !blockDim.x || blockDim.x > 1024) {
                 error(cudaErrorInvalidConfiguration);
                 return;
             }
@@ -101,7 +118,12 @@ struct Launch {
 template <class T> cudaError_t cudaMalloc(T **to, size_t bytes) { return on_cpu::allocate((void **)to, bytes, false); }
 template <class T> cudaError_t cudaMallocManaged(T **to, size_t bytes) { return on_cpu::allocate((void **)to, bytes, true); }
 
-inline cudaError_t cudaDeviceSynchronize() { return on_cpu::lasting ? on_cpu::error(on_cpu::lasting) : cudaSuccess; }
+inline cudaError_t cudaDeviceSynchronize() {
+    if (on_cpu::fails("cudaDeviceSynchronize")) return on_cpu::error(cudaErrorUnknown);
+    return on_cpu::lasting ? on_cpu::error(on_cpu::lasting) : cudaSuccess;
+}
+inline cudaError_t cudaStreamSynchronize(void *) { return cudaDeviceSynchronize(); }
+inline cudaError_t cudaDeviceReset() { return cudaSuccess; }
 inline cudaError_t cudaPeekAtLastError() { return on_cpu::last; }
 inline cudaError_t cudaGetLastError() {
     cudaError_t status = on_cpu::last;
@@ -120,6 +142,10 @@ inline cudaError_t cudaMemcpy(void *to, const void *from, size_t bytes, cudaMemc
     memmove(to, from, bytes);
     open_memory(false);
     return cudaSuccess;
+}
+
+inline cudaError_t cudaMemcpyAsync(void *to, const void *from, size_t bytes, cudaMemcpyKind kind, void * = nullptr) {
+    return cudaMemcpy(to, from, bytes, kind);
 }
 
 inline cudaError_t cudaFree(void *address) {

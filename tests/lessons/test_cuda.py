@@ -54,7 +54,7 @@ def test_endless_and_oversized_code_is_refused(monkeypatch):
     monkeypatch.setattr(cuda, "CPU_SECONDS", 1)
     endless = edited(bound("11.stride_kernel", PRACTICE, solved=True), "i += stride", "i + stride")
     assert "never ends" in evaluate("11.stride_kernel", endless, PRACTICE).message
-    assert "takes 20,000" in evaluate("11.add_kernel", " " * 20_001, PRACTICE).message
+    assert "at most 20,000" in evaluate("11.add_kernel", " " * 20_001, PRACTICE).message
 
 
 def test_without_nvcc_only_the_options_go_unchecked(tmp_path):

@@ -14,7 +14,7 @@ def must_code(solution, site):
         fputs(cudaGetErrorString(e), stderr); fputs(what, stderr); exit(e == 700 ? 3 : 4);\r
     } // no line end"""
     return [other], [
-        (edited(solution, "exit(1);", ""), "would go on"),
+        (edited(solution, "exit(1);", ""), "would continue"),
         (edited(solution, "exit(1)", "exit(0)"), "COMPLETED"),
         (edited(solution, "!=", "=="), "print nothing and return"),
         (edited(solution, "stderr", "stdout"), "go to stderr"),
@@ -39,11 +39,13 @@ def add_kernel(solution, site):
         if (at >= count) return;
         b[at] = a[at] + b[at];
     }"""
-    return [other], [
+    return [other, edited(solution, "y[i] += x[i]", "atomicAdd(&y[i], __ldg(x + i))")], [
+        (edited(solution, "if (i < n) y[i] += x[i]", "y[i] += i < n ? x[i] : 0"), "beyond the end"),
+        (edited(solution, "if (i < n)", "if i < n:"), "round brackets"),
         (edited(solution, "if (i < n) ", ""), "With n = 100 and <<<4, 32>>>, thread 4 of block 3 wrote y[100]"),
         (edited(solution, "i < n", "i <= n"), "outside the array"),
         (edited(solution, INDEX, "threadIdx.x"), "3 threads added to y[0]"),
-        (edited(solution, "blockDim.x", "256"), "no thread took 64"),
+        (edited(solution, "blockDim.x", "256"), "no thread handled 64"),
         (edited(solution, "+=", "="), "not by adding"),
         (edited(solution, "__global__", ""), "plain function"),
         (edited(solution, "int i ", "i "), "needs its type"),
@@ -58,9 +60,10 @@ def stride_kernel(solution, site):
 
     stretch = "int each = (n - 1) / (gridDim.x * blockDim.x) + 1;"
     return [kernel("while (me < n) { y[me] += x[me]; me += blockDim.x * gridDim.x; }")], [
-        (kernel("if (me < n) y[me] += x[me];"), "no thread took 76"),
+        (kernel("if (me < n) y[me] += x[me];"), "no thread handled 76"),
+        (edited(solution, "i < n", "i < std::min(n, n)"), "without std::"),
         (edited(solution, "gridDim.x * ", ""), "threads added to"),
-        (kernel("if (!me) for (int i = 0; i < n; i++) y[i] += x[i];"), "one thread took 100"),
+        (kernel("if (!me) for (int i = 0; i < n; i++) y[i] += x[i];"), "one thread handled 100"),
         (kernel(stretch + "for (int i = me * each; i < min(n, me * each + each); i++) y[i] += x[i];"), "Neighbouring"),
     ]
 
@@ -79,9 +82,14 @@ def host_code(solution, site):
         must(cudaFree(both), "e");
     }"""
     copy_back = 'must(cudaMemcpy(y, device_y, bytes, cudaMemcpyDeviceToHost), "copying y back")'
-    return [other, edited(solution, "(n + 255) / 256", "ceil(n / 256.0)")], [
+    waits_first = edited(solution, "must(cudaGetLast", 'must(cudaDeviceSynchronize(), "running"); must(cudaGetLast')
+    return [other, edited(solution, "(n + 255) / 256", "ceil(n / 256.0)"), waits_first], [
         (edited(solution, "(n + 255)", "n"), "232 elements of y are wrong"),
-        (edited(solution, "(n + 255) / 256", "blocks_for(n, 256)"), "is Python's"),
+        (edited(solution, "(n + 255) / 256", "blocks_for(n, 256)"), "a Python function"),
+        (edited(solution, "(n + 255) / 256", "(n + 255) // 256"), "// begins a comment"),
+        (edited(solution, "(n + 255) / 256", "n"), "4 are enough"),
+        (edited(solution, "(n + 255) / 256, 256", "(n + 127) / 128, 128"), "and here 256"),
+        (edited(solution, copy_back, f"cudaDeviceSynchronize(); {copy_back}"), "the cudaDeviceSynchronize fail"),
         (re.sub(r"(add<<<.*\));", r'must(\1, "launching");', solution), "a line of its own"),
         (edited(solution, "*device_y", "device_y").replace("device_y = NULL", "device_y"), "its own *"),
         (edited(solution, "(n + 255) / 256, 256", "1, n"), "at most 1,024"),
@@ -108,6 +116,7 @@ def arch_flags(solution, site):
         ("-arch=native", "login node"),
         ("-arch=v100", "nvcc refuses"),
         (f"nvcc {solution}", "only the options"),
+        (f"{solution} -o add add.cu", "leave out -o"),
     ]
 
 
@@ -122,6 +131,7 @@ def cuda_script(solution, site):
         edited(solution, f"={arch}", asked),
         edited(solution, f"-arch={arch}", "-arch=compute_52 -code=sm_52,compute_52"),
         edited(solution, f"-arch={arch}", "-gencode arch=compute_52,code=[sm_52,compute_52]"),
+        edited(solution, "-o add add.cu", "-c add.cu -o add.o\nnvcc add.o -o add"),
         edited(old_nvcc, f"={arch}", "=sm_52"),
         edited(old_nvcc, f"={arch}", "=native -o add add.cu || nvcc -arch=sm_52"),
         edited(old_nvcc, f"={arch}", "=native").replace("11.1.1", "11.6.0"),
@@ -129,6 +139,11 @@ def cuda_script(solution, site):
         (edited(old_nvcc, f"={arch}", "=native"), "too old to know the architecture native"),
         (edited(old_nvcc, f"={arch}", " sm_90"), "too old to know the architecture sm_90"),
         (re.sub(r"(?m)^module load.*\n", "", solution), "before the module"),
+        (edited(solution, "-O2", "-c"), "With -c"),
+        (edited(solution, "-O2", "--fatbin"), "With --fatbin"),
+        (edited(solution, f"={arch}", "=v100"), "nvcc would refuse"),
+        (edited(solution, "-o add ", ""), "an older `add`"),
+        (edited(solution, "./add\n", "./add > rates.txt\n"), "does not reach the job's log"),
         (edited(solution, "set -e\n", ""), "an earlier job had left"),
         (edited(solution, f" -arch={arch}", ""), "no architecture"),
         (edited(solution, f"={arch}", "=sm_120"), "no code for it"),
@@ -146,7 +161,7 @@ def evidence(shown, root):
     assert re.search("CUDA error while allocating x: .*(driver|device)", shown["checked"])
     assert "exit status 1" in shown["checked"]
     assert sorted(re.findall(r"sm_\d+\.\w+", shown["fat"])) == ["sm_70.cubin", "sm_80.cubin", "sm_80.ptx"]
-    assert (root / "work/11_cuda/add").read_bytes().startswith(b"\x7fELF")
+    assert "Submitted batch job" in shown["submit"]
     if (real := gpus.detect()) and real.vendor == "nvidia":
         assert shown["bandwidth"].count("GB/s") == 5
     else:
