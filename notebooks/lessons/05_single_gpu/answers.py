@@ -1,6 +1,7 @@
 import itertools
 import math
 
+from course.authoring import models
 from course.authoring.answers import choice_cases, edited, gpu_header, python_setup
 from course.workloads.saved import SavedRun
 
@@ -8,7 +9,11 @@ from course.workloads.saved import SavedRun
 def perplexity(solution, site):
     import torch
 
-    return [lambda ps: 2 ** -torch.tensor(ps).log2().mean()], [
+    return [lambda ps: 2 ** -torch.tensor(ps).log2().mean(), lambda ps: round(solution(ps), 2)], [
+        (lambda ps: 1 / solution(ps), "minus sign"),
+        (lambda ps: solution(ps[1:]), "for every token"),
+        (lambda ps: torch.tensor(ps).prod() ** (-1 / len(ps)), "too small for a float"),
+        (lambda ps: [1 / p for p in ps], "one number"),
         (lambda ps: -sum(map(math.log, ps)) / len(ps), "That is the loss"),
         (lambda ps: math.exp(-sum(map(math.log, ps))), "not averaged"),
         (lambda ps: len(ps) / sum(ps), "not the probabilities"),
@@ -28,7 +33,17 @@ def tokenize_reviews(solution, site):
 
         return lambda data, tok: data.map(encode, fn_kwargs={"tok": tok}, remove_columns=drop)
 
-    return [batched], [
+    def nested(data, tok):
+        return data.map(
+            lambda row: {"input_ids": [tok(row["text"])["input_ids"], [0]]}, remove_columns=["text", "label"]
+        )
+
+    def short_mask(data, tok):
+        return solution(data, tok).map(lambda row: {"attention_mask": [1] * (len(row["input_ids"]) - 1)})
+
+    return [batched, lambda data, tok: solution(data, tok).with_format("torch")], [
+        (nested, "one flat list"),
+        (short_mask, "not as long"),
         (mapping(["text"], [0]), "`label` is still there"),
         (mapping(["label"], [0]), "`text` is still there"),
         (mapping(["text", "label"], []), "no end-of-text"),
@@ -45,6 +60,7 @@ def pack(solution, site):
         return list(itertools.chain(*sequences))
 
     return [lambda sequences, n: zip(*[itertools.chain(*sequences)] * n, strict=False)], [
+        (lambda sequences, n: joined(sequences), "list of lists"),
         (lambda sequences, n: cut(joined(sequences), n), "dropped"),
         (lambda sequences, n: cut(joined(sequences), n)[:-1], "every full block"),
         (lambda sequences, n: [block for s in sequences for block in cut(s, n)], "Join before"),
@@ -52,7 +68,7 @@ def pack(solution, site):
 
 
 def make_trainer(solution, site):
-    from transformers import Trainer, TrainingArguments
+    from transformers import DataCollatorForLanguageModeling, Trainer, TrainingArguments
 
     def maker(evaluate_on_train=False, **changes):
         def make(model, train, held_out, folder):
@@ -62,7 +78,14 @@ def make_trainer(solution, site):
 
         return make
 
+    def with_padding(*args):
+        trainer = solution(*args)
+        trainer.data_collator = DataCollatorForLanguageModeling(models.tokenizer(), mlm=False)
+        return trainer
+
     return [maker(logging_steps=5)], [
+        (with_padding, "leave out data_collator"),
+        (maker(gradient_accumulation_steps=4), "several batches"),
         (maker(max_steps=-1, num_train_epochs=40), "An epoch is"),
         (maker(evaluate_on_train=True), "never trained on"),
         (maker(save_strategy="steps"), "checkpoints"),
@@ -75,10 +98,14 @@ def finetune_script(solution, site):
     wrong = [
         (edited(solution, "export HF", "HF"), "exported"),
         (edited(solution, '"$COURSE_REVIEWS"', "$COURSE_REVIEWS"), "double quotes"),
-        (edited(solution, '"$COURSE_RUNS"', "'$COURSE_RUNS'"), "Single quotes"),
+        (edited(solution, '"$COURSE_RUNS"', "'$COURSE_RUNS'"), "single quotes"),
         (edited(solution, '"$1"', "small"), "first argument"),
-        (edited(solution, "--size", "--steps banana --size"), "invalid int value: 'banana'"),
-        (edited(solution, "--size", "--batch 0 --size"), "--batch must be at least 1"),
+        (edited(solution, '"$1"', "full"), "first argument"),
+        (edited(solution, "--size", "--model gpt2 --size"), "Remove --model"),
+        (edited(solution, "--size", "--text-column label --size"), "Remove --text-column"),
+        (edited(solution, "set -e", "source ~/venv/bin/activate"), "does not exist"),
+        (edited(solution, "--size", "--steps banana --size"), "'banana'"),
+        (edited(solution, "--size", "--batch 0 --size"), "must be at least 1"),
         (edited(solution, site.gpu_request(1), site.gpu_request(2)), "2 GPUs"),
     ]
     if site.python.launcher:
@@ -90,7 +117,7 @@ def finetune_script(solution, site):
 
 
 def diagnosis(solution, site):
-    return choice_cases(solution, [("A", "healthy", "bursts"), ("B", "starved", "never leaves zero")])
+    return choice_cases(solution, [("A", "healthy", "bursts"), ("B", "starved", "stays at zero")])
 
 
 def evidence(shown, root):
