@@ -13,22 +13,29 @@ def make_loader(solution, site):
     def by_hand(deal, seed=lambda epoch, rank: epoch):
         def answer(dataset, global_batch, epoch, rank, world_size):
             order = torch.randperm(len(dataset), generator=torch.Generator().manual_seed(seed(epoch, rank)))
-            return deal(order, rank, world_size).view(-1, global_batch // world_size)
+            return DataLoader(dataset, global_batch // world_size, sampler=deal(order, rank, world_size).tolist())
 
         return answer
 
-    def cards(order, rank, world_size):
+    def in_turn(order, rank, world_size):
         return order[rank::world_size]
 
     def unshuffled(dataset, global_batch, epoch, rank, world_size):
         return DataLoader(dataset, global_batch // world_size, sampler=range(rank, len(dataset), world_size))
 
-    return [by_hand(cards)], [
+    def seeded(dataset, global_batch, epoch, rank, world_size):
+        sampler = DistributedSampler(dataset, world_size, rank, seed=epoch, drop_last=True)
+        return DataLoader(dataset, int(global_batch / world_size), sampler=sampler, drop_last=True)
+
+    return [by_hand(in_turn), seeded], [
+        (lambda data, batch, epoch, rank, size: DataLoader(data, batch / size), "// gives one"),
+        (lambda data, batch, epoch, rank, size: DataLoader(range(len(data)), batch // size), "first argument"),
+        (lambda data, batch, *rest: solution(data, 12, *rest), "global batch of 16"),
         (lambda data, batch, epoch, rank, size: solution(data, batch * size, epoch, rank, size), "12] rows"),
         (lambda data, batch, epoch, rank, size: DataLoader(data, batch // size, shuffle=True), "returns None"),
         (lambda data, batch, epoch, rank, size: DistributedSampler(data, size, rank), "Return the loader"),
-        (by_hand(cards, lambda epoch, rank: epoch + rank), "the same seed"),
-        (by_hand(cards, lambda epoch, rank: 0), "which epoch"),
+        (by_hand(in_turn, lambda epoch, rank: epoch + rank), "the same seed"),
+        (by_hand(in_turn, lambda epoch, rank: 0), "which epoch"),
         (by_hand(lambda order, rank, size: order.chunk(size)[rank]), "other rows than one rank"),
         (unshuffled, "stored order"),
     ]
@@ -49,7 +56,15 @@ def average_gradients(solution, site):
 
         return answer
 
+    def assigning(model, all_reduce, world_size):
+        for weight in model.parameters():
+            if weight.requires_grad:
+                weight.grad = all_reduce(weight.grad)
+
     return [in_one_message], [
+        (assigning, "do not assign it"),
+        (lambda model, all_reduce, world_size: solution(model, all_reduce, 3), "With 2 ranks"),
+        (lambda model, all_reduce, world_size: all_reduce([x.grad for x in model.parameters()]), "takes one tensor"),
         (sending(lambda weight: weight.grad), "3 times too large"),
         (sending(lambda weight: weight.data), "weights have changed"),
         (sending(lambda weight: weight.grad / 3), "own .grad"),
@@ -64,10 +79,11 @@ def efficiency(solution, site):
         }
 
     return [against(min)], [
-        (against(lambda speeds: min(speeds, key=speeds.get)), "1 GPU(s) 2.22"),
+        (against(lambda speeds: min(speeds, key=speeds.get)), "1 GPU(s) is 2.22"),
         (lambda speeds: speeds.update(solution(speeds)) or speeds, "changed speeds itself"),
         (against(min, 100), "not a percentage"),
-        (against(lambda speeds: 1), "need not be on one GPU"),
+        (against(lambda speeds: 1), "more than one GPU"),
+        (lambda speeds: {n: f"{value:.0%}" for n, value in solution(speeds).items()}, "should be a number"),
         (against(lambda speeds: next(iter(speeds))), "fewest GPUs"),
         (lambda speeds: {n: speeds[n] / speeds[min(speeds)] for n in speeds}, "speed-up"),
         (lambda speeds: list(solution(speeds).values()), "same keys"),
@@ -95,13 +111,19 @@ def mask(solution, site):
         (recipe(first=4), "Special tokens"),
         (recipe(first=6), "5 was never chosen"),
         (then(lambda ids, inputs, labels: (labels, inputs)), "inputs first"),
-        (then(lambda ids, inputs, labels: (inputs.where((inputs == ids) | (inputs == 4), 77), labels)), "much alike"),
+        (
+            then(lambda ids, inputs, labels: (inputs.where((inputs == ids) | (inputs == 4), 77), labels)),
+            "too few values",
+        ),
         (recipe(hidden=0.9), "0% another piece"),
         (recipe(one_draw=True), "100% became [MASK]"),
         (recipe(copy=lambda ids: ids), "changed ids itself"),
-        (recipe(seed=1), "same places"),
+        (recipe(seed=1), "same positions"),
         (then(lambda ids, inputs, labels: (inputs, ids)), "100% of the tokens"),
-        (then(lambda ids, inputs, labels: (inputs, inputs.where(labels > 0, -100))), "guess the original"),
+        (then(lambda ids, inputs, labels: (inputs, inputs.where(labels > 0, -100))), "predict the original"),
+        (then(lambda ids, inputs, labels: (inputs, labels.float())), "like ids"),
+        (lambda ids, size: solution(ids, size + 100), "0 to 499"),
+        (lambda ids, size: (torch.rand(ids.shape) < 0.15) and (ids > 4), "not with `and`"),
         (then(lambda ids, inputs, labels: (inputs.where(ids != 9, 8), labels)), "not chosen have changed"),
         (then(lambda ids, inputs, labels: inputs), "two tensors"),
     ]
@@ -111,7 +133,7 @@ def pretrain_script(solution, site):
     static = f"""{solution.partition("first=")[0]}
 export HEAD=$(hostname) SIZE=$1
 srun -K1 -c $SLURM_CPUS_PER_TASK {site.python.launcher or ""} bash -c 'python -m torch.distributed.run \\
-  --nnodes $SLURM_NNODES --nproc_per_node gpu --node_rank $SLURM_NODEID --master_addr $HEAD \\
+  --nnodes $SLURM_NNODES --nproc_per_node $SLURM_GPUS_ON_NODE --node_rank $SLURM_NODEID --master_addr $HEAD \\
   --master_port 1${{SLURM_JOB_ID: -4}} -m course.workloads.pretrain --size=$SIZE --out="$COURSE_RUNS" \\
   --data="$COURSE_REVIEWS" --steps=50'
 """
@@ -123,14 +145,23 @@ srun -K1 -c $SLURM_CPUS_PER_TASK {site.python.launcher or ""} bash -c 'python -m
         ("--kill-on-bad-exit ", "", "until the time limit"),
         ('"$SLURM_JOB_NUM_NODES"', "2", "--nnodes was 2"),
         ('"$SLURM_GPUS_ON_NODE"', "3", "--nproc-per-node was 3"),
-        ("--rdzv-backend=c10d", "--node-rank=$SLURM_NODEID", "itself for the first"),
-        ("--rdzv-backend=c10d", "--standalone", "a model of its own"),
+        (' --cpus-per-task="$SLURM_CPUS_PER_TASK"', "", "--cpus-per-task was not given"),
+        ('"$SLURM_CPUS_PER_TASK"', "6", "--cpus-per-task was 6"),
+        ("$SLURM_CPUS_PER_TASK", "$SLURM_CPU_PER_TASK", "is empty"),
+        ("--kill-on-bad-exit ", "--kill-on-bad-exit -N 2 ", "srun got --nodes=2"),
+        ("--kill-on-bad-exit ", "--kill-on-bad-exit=0 ", "until the time limit"),
+        ("00:15:00", "5", "too short"),
+        ("--size", "--layers 2 --size", "also run ELMo"),
+        *([('"$SLURM_GPUS_ON_NODE"', "gpu", "placeholders")] if site.on_practice else []),
+        ("--rdzv-backend=c10d", "--node-rank=$SLURM_NODEID", "acts as the first node"),
+        ("--rdzv-backend=c10d", "--standalone", "a separate model"),
         ("$first:", "localhost:", "meet at 'localhost"),
         ("$first:", "$SLURM_JOB_NODELIST:", "one NODE:PORT"),
-        (":$port", ":29500", "collide"),
+        (":$port", ":29500", "port from the job's id"),
         (":$port", ":$SLURM_JOB_ID", "millions"),
+        ("% 10000", "% 100000", "from 1024 to 65535"),
         ("-m course", "python -m course", "leave that word out"),
-        ('"$first:$port"', '"$unset:$port"', "takes no spaces"),
+        ('"$first:$port"', '"$unset:$port"', "a variable is empty"),
         ('"$first:$port"', "$(scontrol show hostnames):$port", "Keep only the first"),
         ('"$COURSE_RUNS"', "$COURSE_RUNS", "double quotes"),
         ("--size", "--bogus --size", "unrecognized arguments: --bogus"),
@@ -139,9 +170,12 @@ srun -K1 -c $SLURM_CPUS_PER_TASK {site.python.launcher or ""} bash -c 'python -m
         *((f'export "{name}', f'# export "{name}', "slow network") for name in site.network),
     ]
     one_core = re.sub(r"--cpus-per-task=\d+", "--cpus-per-task=1", solution)
-    three_tasks = (edited(one_core, "--ntasks-per-node=1", "--ntasks-per-node=3"), "as many torchruns")
+    three_tasks = (edited(one_core, "--ntasks-per-node=1", "--ntasks-per-node=3"), "start torchrun 3 times")
     module_first = edited(edited(solution, "-m course", "course"), "--nnodes", "-m --nnodes")
-    return [static, edited(module_first, "first=", "mkdir new || exit\nfirst=")], [
+    exported = edited(solution, ' --cpus-per-task="$SLURM_CPUS_PER_TASK"', " --ntasks=$SLURM_NNODES")
+    exported = edited(exported, "first=", "export SRUN_CPUS_PER_TASK=$SLURM_CPUS_PER_TASK\nfirst=")
+    more_options = edited(solution, "--rdzv-backend", "--rdzv-id=$SLURM_JOB_ID --tee 3 --rdzv-backend")
+    return [static, edited(module_first, "first=", "mkdir new || exit\nfirst="), exported, more_options], [
         three_tasks,
         *((edited(solution, old, new), words) for old, new, words in wrong),
     ]
@@ -170,10 +204,10 @@ def evidence(shown, root):
 
     (elmo,) = (SavedRun(folder).record for folder in root.glob("runs/elmo-*"))
     assert (elmo["world_size"], elmo["metrics"]["eval_loss_after"] < 5.2) == (6, True)
-    similarities = numpy.array(re.findall(r"layer \d: (\S+)", shown["elmo-vectors"]), float)
-    same_use, other_use = similarities.reshape(2, 3)
-    assert same_use[0] == other_use[0] == 1
-    assert all(same_use[1:] > other_use[1:])
+    distances = numpy.array(re.findall(r"layer \d: (\S+)", shown["elmo-vectors"]), float)
+    same_use, other_use = distances.reshape(2, 3)
+    assert same_use[0] == other_use[0] == 0
+    assert 0 < same_use.sum() < other_use.sum()
 
 
 def job_id(folder):
@@ -188,7 +222,7 @@ def pretraining_evidence(shown, root):
     numbers, nodes, hashes = zip(*ranks, strict=True)
     assert (numbers, sorted(nodes), len(set(hashes))) == (tuple("012345"), ["node1"] * 3 + ["node2"] * 3, 1)
     assert re.search(r"best films\. +the ", shown["fill-mask"])
-    assert re.search(r"watch this \[MASK\]\. +(film|movie) ", shown["fill-mask"])
+    assert re.search(r"It'\[MASK\] a good film\. +s ", shown["fill-mask"])
 
     (six,) = map(SavedRun, root.glob("runs/pretrain-*"))
     assert six.record["metrics"]["eval_loss_after"] < six.record["metrics"]["eval_loss_before"] - 0.2
