@@ -4,6 +4,7 @@ No scheduler is involved. The code gets the variables that a job would, and fake
 """
 
 import os
+import re
 import shlex
 import shutil
 import signal
@@ -20,6 +21,8 @@ from course.curriculum.exercises import Wrong
 
 SECONDS = 20
 
+# What `module purge` says about sticky modules is harmless, and would take the place of the real error.
+_STICKY_NOTICE = re.compile(r"The following modules were not unloaded:\n.*\n\s*(?:\d+\) \S+\s*)+")
 _LOADS = {"load", "add", "try-load", "try-add", "swap", "switch", "sw"}
 
 
@@ -55,7 +58,7 @@ class Ran:
 
     @property
     def complaint(self) -> str:
-        lines = [line.strip() for line in self.stderr.splitlines() if line.strip()]
+        lines = [line.strip() for line in _STICKY_NOTICE.sub("", self.stderr).splitlines() if line.strip()]
         return "It printed:\n" + "\n".join(f"    {line[:200]}" for line in lines[:6]) if lines else ""
 
     def must_succeed(self) -> None:

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from course import sites
-from course.authoring import JOB_ID, NODE, DryRun, JobScript, Wrong
+from course.authoring import JOB_ID, NODE, DryRun, JobScript, Ran, Wrong
 from tests.support import REPOSITORY
 
 PRACTICE, LUMI = sites.load("practice"), sites.load("lumi", "project_465")
@@ -94,6 +94,11 @@ def test_a_limit_under_a_minute_is_wrong_only_if_it_looks_like_hours_and_minutes
         assert submitted("true", more=f"-t {limit}").ran.status == 0
     with pytest.raises(Wrong, match="under a minute"):
         submitted("true", more="-t 00:05")
+
+
+def test_the_notice_about_sticky_modules_does_not_hide_the_error():
+    notice = 'The following modules were not unloaded:\n  (Use "module --force purge"):\n\n  1) a/1   2) b/1\n'
+    assert Ran(1, "", f"{notice}line 9: oops\n").complaint == "It printed:\n    line 9: oops"
 
 
 def test_other_python_in_a_job_with_a_workload_does_not_need_the_gpu():

@@ -48,6 +48,7 @@ def hello_script(solution, site):
     return right, [
         (edited(solution, "$(hostname)", "node042"), "only the check's examples"),
         (edited(solution, "--job-name", "--hold --job-name"), "never start"),
+        (edited(solution, "--job-name", "--nodelist=NODE --job-name"), "not a real name"),
         (edited(solution, "#SBATCH --job-name", "set -e\n#SBATCH --job-name"), "`set -e` on line 2"),
         (edited(solution, "00:02:00", "02:00:00"), "120 minutes"),
         (edited(solution, "00:02:00", "00:02"), "under a minute"),

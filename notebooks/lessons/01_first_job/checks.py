@@ -184,6 +184,9 @@ def _must_start(job: JobScript) -> None:
     for name in ("hold", "dependency", "test-only"):
         if job.script.find(name):
             raise Wrong(f"With --{name}, the job might never start. Remove that directive.")
+    for name, example in (("nodelist", "NODE"), ("qos", "NAME")):
+        if job.script.value(name) == example:
+            raise Wrong(f"{example} in the table is not a real name. This job does not need --{name}, so remove it.")
 
 
 @exercise(

@@ -75,6 +75,7 @@ def report_script(solution, site):
     return [
         short_header(site, 5) + direct,
         edited(solution, "module purge", reset),
+        edited(solution, " envs/", ' "$SLURM_SUBMIT_DIR"/envs/'),
         edited(solution, " envs/", " /home/ada/course/work/02_modules/envs/"),
     ], [
         (edited(solution, "module purge\n", ""), "Remove all inherited modules"),
@@ -82,6 +83,7 @@ def report_script(solution, site):
         (edited(solution, "module purge", "module unload textkit oldcount"), "Remove all inherited modules"),
         (edited(edited(solution, activate, ""), "set -e", activate), "Activate the environment last"),
         (edited(solution, "source ", ""), "not a program"),
+        (edited(solution, "source ", "python -m venv envs/reviews\nsource "), "already exists"),
         (edited(solution, "module purge", "module --force purge"), "Sticky"),
         (edited(solution, "/bin/bash", "/bin/sh"), "needs bash"),
         (edited(solution, " envs/", " ~/envs/"), "no / or ~"),

@@ -240,15 +240,17 @@ def report_script(answer: Any, site: Site) -> None:
         if job.asked.gpus and not site.minimum(job.script.value("partition"), has_memory=True):
             raise Wrong("The script asks for a GPU, but this job does not use one. Remove that directive.")
         code = re.sub(r"#.*", "", answer)
-        if not site.is_practice and re.search(r"(?s)\b(module|ml) +(-\S+ +)*reset\b(?!.*\buse\b)", code):
+        if not site.is_practice and re.search(r"(?s)\b(module|ml) +(-\S+ +)*(reset|restore)\b(?!.*\buse\b)", code):
             raise Wrong(
                 "`module reset` also undoes `module use`, so the job would not find the course's modules. "
                 "Add `module use $COURSE_MODULES` after it, or use `module purge`."
             )
+        if re.search(r"-m +venv\b", code):
+            raise Wrong("The environment envs/reviews already exists. The job should activate it, and not create it.")
         _inherit_modules(job)
         # The check has its own copy of the lesson's folder.
         job.source = re.sub(r"""(?m)^([^#\n]*?)[^\s"'=]*/work/02_modules\b""", rf"\g<1>{job.work}", job.source)
-        if re.search(r"""(?m)(^|[\s"])(~|\$HOME|\$\{HOME\})?/envs/reviews""", code):
+        if re.search(r"""(?m)(^|\s)"?(~|\$HOME|\$\{HOME\})?"?/envs/reviews""", code):
             raise Wrong("envs/reviews is in the folder from which you submit, so write no / or ~ or $HOME before it.")
         environment, result = job.work / "envs/reviews", job.root / "result.json"
         venv.create(environment, symlinks=True)
