@@ -6,7 +6,8 @@ MAX_CELL = 30_000  # characters. Past 32,767, Excel spills the rest of a cell in
 
 _NUMBER = re.compile(r" *[+-]?(?:\d+(?:[.,]\d*)?|[.,]\d+)(?:[eE][+-]?\d+)? *", re.ASCII)
 # Not only at the start: a spreadsheet that separates by semicolons or tabs does not see our quotation marks.
-_FORMULA = re.compile(r"""(?:^|(?<=[;\t\r\n]))(?=[ "]*[=+\-@＝＋－＠])|^(?=[\t\r])""")  # noqa: RUF001
+# The smiley ;-) stays as it is, because no formula can begin with a minus and a closing bracket.
+_FORMULA = re.compile(r"""(?:^|(?<=[;\t\r\n]))(?!(?<=;)-\))(?=[ "]*[=+\-@＝＋－＠])|^(?=[\t\r])""")  # noqa: RUF001
 
 
 def cell(value: object) -> object:

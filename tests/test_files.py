@@ -91,6 +91,9 @@ def test_without_flock_the_lock_of_a_job_that_was_killed_on_another_node_runs_ou
         ("-1+2", "'-1+2"),
         ("=A1", "'=A1"),
         ("a;@b", "a;'@b"),
+        ("fun ;-) really", "fun ;-) really"),
+        (";-);=A1", ";-);'=A1"),
+        ("a;-(A1)", "a;'-(A1)"),
         (-1, -1),
     ],
 )

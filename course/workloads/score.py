@@ -11,6 +11,7 @@ Each function imports its own framework, since a centre's Python may have only o
 
 import argparse
 import os
+import re
 import sys
 import zipfile
 from typing import Any
@@ -20,6 +21,8 @@ from course.workloads import inference, runs, saved, shards
 from course.workloads.saved import SavedRun
 
 COLUMNS = ("label", "probability", "logit", "note")
+# A sentiment model removes only ASCII punctuation, and a word processor writes these in its place.
+TYPOGRAPHIC = str.maketrans(dict.fromkeys("‘’‚“”„‹›«»", "'") | dict.fromkeys("–—…\xa0", " "))  # noqa: RUF001
 
 
 def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
@@ -45,6 +48,10 @@ def load_sentiment(run: SavedRun, cores: int) -> shards.Answer:
     # One graph for batches of any size. `predict` would set up a data pipeline for each call.
     logits_of = tf.function(lambda texts: model(texts)[:, 0], input_signature=[tf.TensorSpec([None], tf.string)])
 
+    def plain(word: re.Match[str]) -> str:
+        """A word that the model learned with its curly quotation marks keeps them."""
+        return word[0] if known.issuperset(words(word[0])) else word[0].translate(TYPOGRAPHIC)
+
     def note(text: str) -> str:
         """The model gives a number for anything. This says when to doubt it."""
         found = words(text)
@@ -56,6 +63,7 @@ def load_sentiment(run: SavedRun, cores: int) -> shards.Answer:
 
     def answer(texts: list[str], numbers: list[int]) -> list[tuple[str, float, float, str]]:
         texts = [text.lstrip(" \t\r\n")[: 100 * length] for text in texts]  # far more than the model reads
+        texts = [text if text.isascii() else re.sub(r"\S+", plain, text, flags=re.ASCII) for text in texts]
         logits = logits_of(tf.constant(texts))
         scores = zip(texts, logits.numpy().tolist(), tf.sigmoid(logits).numpy().tolist(), strict=True)
         return [(labels[logit > 0], round(chance, 4), round(logit, 3), note(text)) for text, logit, chance in scores]

@@ -42,7 +42,7 @@ def trained(tmp_path_factory, private_home):
     folder, dice = tmp_path_factory.mktemp("my sentiment"), random.Random(0)
     rows = []
     for n in range(300):
-        words = [*dice.choices(["a", "film", "\x85", "très", "Ёж"], k=9), ("dull", "wonderful")[n % 2]]
+        words = [*dice.choices(["a", "film", "\x85", "très", "Ёж", "«bon»"], k=9), ("dull", "wonderful")[n % 2]]
         rows.append((" ".join(dice.sample(words, 10)), LABELS[(n + (dice.random() < 0.1)) % 2]))
     with (data := folder / "my reviews.csv").open("w", encoding="utf-8-sig", newline="") as file:
         csv.writer(file, delimiter=";").writerows([("Review", "Mood"), *rows, *rows[:40], ("no label", "")])
@@ -179,6 +179,8 @@ def test_the_box_follows_what_is_typed_and_says_when_its_program_is_gone(run):
     assert "<b>&lt;i&gt;no&lt;/i&gt;</b>" in box.verdict.value
     box.text.value = "très wonderful"
     assert "<b>yes</b>" in box.verdict.value
+    assert box.ask("“wonderful” film…") == box.ask('"wonderful" film...')
+    assert (box.ask("«bon»")["note"], box.ask("bon")["note"]) == ("", "mostly unknown words")  # as it was learned
     box.process.kill()
     box.process.wait()
     box.text.value = "more"
