@@ -1,89 +1,93 @@
 """Stand-ins for Apptainer, Docker and an image's Python, which record how a participant's commands start them."""
 
+import json
 import os
+import re
 import shlex
+import shutil
+import subprocess
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 
+from course.authoring import container_cli
+from course.authoring.container_cli import Line
 from course.authoring.dryrun import Call, DryRun, Ran
 from course.authoring.jobscript import JobScript
 from course.authoring.judging import commands
 from course.curriculum.exercises import Wrong
 from course.sites import Containers, Site
-from course.software import containers
+from course.software import containers, optional
 from course.software.image import WHEEL
 
-__all__ = ["WHEEL", "FakeRuntimes", "Start", "runtime_of"]
+__all__ = ["WHEEL", "FakeRuntimes", "Start", "must_suit_pip", "runtime_of"]
 
-_TAKE_A_VALUE = {
-    "apptainer": "-B|--bind|--mount|--env|--env-file|-H|--home|--pwd|--cwd|-W|--workdir|-o|--overlay|--no-mount|-S"
-    "|--scratch|--app|--hostname",
-    "docker": "-v|--volume|--mount|-e|--env|--env-file|-w|--workdir|-u|--user|--gpus|--device|--name|--ipc|--shm-size"
-    "|--network|--group-add|--runtime|--security-opt|--ulimit|--cpus|-m|--memory|-p|--publish",
-}
-# IN_CONTAINER tells whatever it starts which container that is in. Its fields are separated by \037.
-_CONTAINER = """verb= options=
-[ "$1" = container ] && shift
-while [ $# -gt 0 ]; do
-    case $1 in
-        {values}) options="$options\037$1=$2"; shift; [ $# -gt 0 ] || break ;;
-        -[Bv][!=]*) options="$options\037${{1%"${{1#??}}"}}=${{1#??}}" ;;
-        -*) [ -n "$verb" ] && options="$options\037$1" ;;
-        *) [ -n "$verb" ] && break; verb=$1 ;;
-    esac
-    shift
-done
-{inherited}
-export IN_CONTAINER="$verb\037$1$options"
-[ $# -gt 0 ] && shift
-RUNTIME=$0 {parsed} "$@"
-case $verb:$1 in exec:[!-]*|run:[!-]*) exec "$@" ;; esac
-"""
-_INHERITED = """for bind in "$APPTAINER_BIND" "$APPTAINER_BINDPATH" "$SINGULARITY_BIND" "$SINGULARITY_BINDPATH"; do
-    [ -n "$bind" ] && options="$options\037--bind=$bind"
-done"""
 _OF_THE_IMAGE = ("python", "python3", "pip", "pip3", "wc")
+_START_NOTHING = ("", "version", "help", "info", "inspect", "pull", "images", "ps")
+_USUAL_FOR_PIP = {"--no-index", "--no-deps", "--no-cache-dir", "--find-links", "-f", "--quiet", "-q", "--upgrade", "-U"}
 # An environment's programs are links to this one, which records the name that it was called by.
 _PYTHON = """[ "$1 $2" = "-m venv" ] || exit 0
 shift 2
-pip=pip
-for word; do case $word in --without-pip) pip= ;; -*) ;; *) folder=$word ;; esac; done
-mkdir -p "${{folder:?}}/bin" && cd "$folder/bin" || exit
-for name in python python3 $pip ${{pip:+pip3}}; do ln -sf {python} $name; done
+pip=pip folder=
+while [ $# -gt 0 ]; do
+    case $1 in --without-pip) pip= ;; --prompt) shift ;; -*) ;; *) folder=$1 ;; esac
+    [ $# = 0 ] || shift
+done
+case $folder in
+    '') echo "venv: give the name of the environment's folder" >&2; exit 2 ;;
+    {root}/*) ;;
+    /*) echo "venv: cannot write to $folder" >&2; exit 1 ;;
+esac
+mkdir -p "$folder/bin" && cd "$folder/bin" || exit
+for name in python python3 $pip ${{pip:+pip3}}; do ln -sf {root}/bin/python $name; done
 echo "export PATH='$PWD':\\"\\$PATH\\"; deactivate() {{ PATH=\\${{PATH#*:}}; }}" >activate
+"""
+# Like the real one, it drops the caller's variables unless an option keeps them.
+_SUDO = """clean=-i kept=
+while :; do
+    case $1 in
+        -E|--preserve-env) clean= ;;
+        --preserve-env=*) kept="$kept,${1#*=}" ;;
+        -*) ;;
+        *) break ;;
+    esac
+    shift
+done
+for name in $(echo "$kept" | tr , ' '); do set -- "$name=$(printenv "$name")" "$@"; done
+exec env $clean PATH="$PATH" "$@"
 """
 
 
 @dataclass(frozen=True)
 class Start:
-    """One start of a program. `verb`, `image` and `options` are those of the container that it is in, or is."""
+    """One start of a program. `line` is that of the container that it is in, or is. On the host it has no verb."""
 
     program: Path
     folder: Path
     args: list[str]
-    verb: str | None
-    image: str
-    options: list[tuple[str, str]]
+    env: dict[str, str]
+    line: Line
+
+    @property
+    def verb(self) -> str | None:
+        return self.line.verb or None
+
+    @property
+    def image(self) -> str:
+        return self.line.image
+
+    @property
+    def options(self) -> list[tuple[str, str]]:
+        return self.line.options
 
     def values(self, *names: str) -> list[str]:
-        return [value for name, value in self.options if name in names]
+        return self.line.values(*names)
+
+    def binds(self) -> list[tuple[str, str, bool]]:
+        return self.line.binds()
 
     def path(self, word: str) -> Path:
         return Path(os.path.normpath(self.folder / word))
-
-    def binds(self) -> list[tuple[str, str, bool]]:
-        """Source, target, and whether it is read-only."""
-        found = []
-        listed = [spec for value in self.values("-B", "--bind") for spec in value.split(",")]
-        for spec in (*listed, *self.values("-v", "--volume")):
-            source, target, mode = [*spec.split(":"), "", ""][:3]
-            found.append((source, target or source, "ro" in mode.split(",")))
-        for value in self.values("--mount"):
-            keys = dict(field.partition("=")[::2] for field in value.split(","))
-            source = keys.get("source") or keys.get("src", "")
-            target = keys.get("destination") or keys.get("dst") or keys.get("target", "")
-            found.append((source, target, keys.get("ro", keys.get("readonly", "false")) not in ("false", "0")))
-        return found
 
 
 def runtime_of(site: Site) -> Containers:
@@ -92,44 +96,85 @@ def runtime_of(site: Site) -> Containers:
 
 
 class FakeRuntimes:
-    """Gives a dry run the container `programs`, and an image's python, pip and wc."""
+    """Gives a dry run the container `programs`, sudo, and an image's python, pip and wc."""
 
     def __init__(self, dry_run: DryRun, *programs: str) -> None:
         self.dry_run, self._programs = dry_run, programs
-        parsed = shlex.quote(str(dry_run.program("container", folder=dry_run.root)))
         for name in programs:
-            docker = name == "docker"
-            values = _TAKE_A_VALUE["docker" if docker else "apptainer"]
-            dry_run.program(
-                name, _CONTAINER.format(values=values, inherited="" if docker else _INHERITED, parsed=parsed)
-            )
+            words = [sys.executable, "-I", "-S", container_cli.__file__, dry_run.env["PATH"], name]
+            dry_run.program(name, f'exec {shlex.join(words)} "$@"')
         for name in _OF_THE_IMAGE:
-            dry_run.program(name, _PYTHON.format(python=shlex.quote(str(dry_run.root / "bin/python"))))
+            dry_run.program(name, _PYTHON.format(root=shlex.quote(str(dry_run.root))))
+        dry_run.program("sudo", _SUDO)
         self.ran = Ran(0, "", "")
         self.starts: list[Start] = []
 
     def run(self, answer: object) -> None:
-        """Run the participant's commands or job script, and refuse a container whose options are in the wrong place."""
+        """Run the participant's commands or job script, and refuse a command line that the real program would."""
         code = commands(answer)
         self.ran = self.dry_run.submit() if isinstance(self.dry_run, JobScript) else self.dry_run.run(code)
-        self.starts = [_start(call) for call in self.ran.calls("container", *_OF_THE_IMAGE)]
+        self.starts = [self._start(call) for call in self.ran.calls(*self._programs, *_OF_THE_IMAGE)]
         for started in self.containers():
-            if started.args and started.args[0].startswith("-"):
+            if started.args and started.args[0].startswith("-") and not started.values("--entrypoint"):
                 raise Wrong(
-                    f"{started.program.name} took {started.image!r} for the image, and {started.args[0]} comes after "
-                    "it, so it would go to the program in the container. Its own options go before the image."
+                    f"{started.program.name} read {started.image!r} as the image. {started.args[0]} comes after that, "
+                    "so it is read as the command to run in the container. Put all options before the image."
                 )
+            if said := _ask_the_real_program(started.line, self.dry_run.root):
+                raise Wrong(f"{started.program.name} would refuse this command: {said}")
 
     def containers(self) -> list[Start]:
-        return self.named(*self._programs)
+        return [start for start in self.named(*self._programs) if start.line.verb not in _START_NOTHING]
 
     def named(self, *names: str) -> list[Start]:
         return [start for start in self.starts if start.program.name in names]
 
+    def _start(self, call: Call) -> Start:
+        if (name := call.program.name) not in self._programs:
+            line = Line(**json.loads(call.env.get("IN_CONTAINER", '{"kind": "apptainer"}')))
+            line.options = [(option, value) for option, value in line.options]  # JSON has no tuples
+            return Start(call.program, call.folder, call.args, call.env, line)
+        try:
+            line = container_cli.parse(name, call.args, call.env)
+        except container_cli.Refused as error:
+            raise Wrong(f"{name} would refuse this command: {error}") from None
+        return Start(call.program, call.folder, line.command, call.env, line)
 
-def _start(call: Call) -> Start:
-    container = call.env.get("IN_CONTAINER")
-    verb, image, *options = container.split("\037") if container else ("", "")
-    pairs = [option.partition("=")[::2] for option in options]
-    program = Path(call.env.get("RUNTIME", call.program))
-    return Start(program, call.folder, call.args, verb if container else None, image, pairs)
+
+def _ask_the_real_program(line: Line, home: Path) -> str | None:
+    """Its complaint about the options, if it is installed. With --help and no image, it starts nothing."""
+    program = shutil.which("docker") if line.kind == "docker" else optional.find("apptainer")
+    if not program or not line.options:
+        return None
+    options = [f"{name}={value}" if value else name for name, value in line.options]
+    return _complaint([str(program), line.verb, "--help", *options], home, r"unknown flag.*|invalid argument.*")
+
+
+def must_suit_pip(args: list[str], home: Path) -> None:
+    """Have this machine's pip read any unusual options of a `pip install`. With --help, it installs nothing."""
+    options = [word for word in args if word.startswith("-") and word != "--"]
+    if {word.partition("=")[0] for word in options} <= _USUAL_FOR_PIP or "--python" in options:
+        return
+    # Each is followed by a word, in case that it takes a value.
+    command = [
+        sys.executable,
+        "-m",
+        "pip",
+        "install",
+        *(word for option in options for word in (option, "1")),
+        "--help",
+    ]
+    if said := _complaint(command, home, r"no such option.*|\S+ option does not take a value"):
+        raise Wrong(f"pip would refuse this command: {said}")
+
+
+def _complaint(command: list[str], home: Path, pattern: str) -> str | None:
+    """Only what matches `pattern` counts, so that a broken installation does not make an answer wrong."""
+    # Docker's client asks its server what it supports, even for --help. No server is at this address.
+    env = {"PATH": os.defpath, "HOME": str(home), "DOCKER_HOST": f"unix://{home}/absent"}
+    try:
+        done = subprocess.run(command, cwd=home, env=env, stdin=subprocess.DEVNULL, capture_output=True, timeout=10)
+    except (OSError, subprocess.TimeoutExpired):
+        return None
+    found = re.search(pattern, done.stderr.decode(errors="replace"))
+    return found[0] if found and done.returncode else None
