@@ -10,13 +10,16 @@ from course.authoring.answers import choice_cases, edited, short_header
 
 def cache_settings(solution, site):
     other = 'export HF_HOME=$SCRATCH/h HF_HUB_CACHE=$SCRATCH/m TFDS_DATA_DIR="$SCRATCH" HF_HUB_OFFLINE=true'
-    return [other], [
-        (edited(solution, "unset HF_HUB_CACHE\n", ""), "wins over HF_HOME"),
+    return [other, edited(solution, "HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE")], [
+        (f"SCRATCH=/scratch/me\n{solution}", "change SCRATCH"),
+        (edited(solution, "unset ", "unset $"), "with no $"),
+        (f"{solution}export HF_DATASETS_CACHE=~/data", "HF_DATASETS_CACHE"),
+        (edited(solution, "unset HF_HUB_CACHE\n", ""), "overrides HF_HOME"),
         (edited(solution, "export TFDS", "TFDS"), "exported"),
         (solution.replace('"', "'"), "single ones"),
-        (edited(solution, "$SCRATCH", "SCRATCH"), "$ and all"),
+        (edited(solution, "$SCRATCH", "SCRATCH"), "including the $"),
         (edited(solution, "HF_HOME=", "HF_HOME = "), "no spaces around"),
-        (edited(solution, "OFFLINE=1", "OFFLINE=0"), "still call the hub"),
+        (edited(solution, "OFFLINE=1", "OFFLINE=0"), "still try to reach the hub"),
     ]
 
 
@@ -26,6 +29,10 @@ def staging(solution, site):
     status=$?; rm -r "$d"\n"""
     return [by_hand + "exit $status"], [
         (by_hand, "COMPLETED"),
+        (edited(solution, trap, 'trap "rm -rf $stage" EXIT\n'), "rm needs double quotes"),
+        (edited(solution, '-C "$stage"', "-C $stage"), "$stage has a space"),
+        (f"{solution}rm reviews.tar.gz", "The next job"),
+        (f"{solution}tar -xf reviews.tar.gz", "left 'reviews'"),
         (edited(by_hand, "$SLURM_JOB_ID", "mine") + "exit $status", "same folder"),
         (edited(solution, trap, "") + 'rm -r "$stage"', "When count.sh failed"),
         (edited(solution, ' -p "$LOCAL"', ""), "not in $LOCAL"),
@@ -50,17 +57,24 @@ def access(solution, site):
             return "wrong token"
 
     return [by_whoami], [
-        (lambda *args: solution(*args).replace("wrong", "no"), "yet one was sent"),
+        (lambda *args: solution(*args).replace("wrong", "no"), "but a token was sent"),
         (lambda *args: solution(*args).replace("not granted", "wrong token"), "What is the status"),
         (lambda name, token, endpoint: solution(name, token, endpoint) if token else "no token", "without asking"),
-        (lambda name, token, endpoint: solution(name, None, endpoint), "passed on"),
+        (lambda name, token, endpoint: solution(name, None, endpoint), "pass the token"),
+        (lambda name, token, endpoint: solution(name, token or None, endpoint), "saved on the machine"),
         (lambda name, token, endpoint: solution(name, "hf_" + "real" * 9, endpoint), "was not sent"),
-        (lambda *args: by_whoami(*args, catching=HfHubHTTPError), "Let that error through"),
+        (lambda *args: by_whoami(*args, catching=HfHubHTTPError), "must reach the caller"),
     ]
 
 
 def keep_secret(solution, site):
-    return ["git reset -q; printf '/.env*\\n' >>.gitignore; chmod go= .env; git commit -qam ignore"], [
+    everything = edited(solution, "--cached .env", "-r --cached .")
+    return [
+        "git reset -q; printf '/.env*\\n' >>.gitignore; chmod go= .env; git commit -qam ignore",
+        f"{everything}git add .",
+    ], [
+        (everything, "no longer tracks"),
+        (edited(solution, "echo .env", 'echo "*"'), "other files"),
         (edited(solution, "git rm --cached .env\n", ""), "does not undo"),
         (edited(solution, ">>", ">"), "lost the line"),
         (edited(solution, ".gitignore", ".git/info/exclude"), "does not name"),
@@ -78,7 +92,10 @@ status=$?; rm -rf "$d"; exit $status"""
         (edited(solution, 'checkout --quiet --detach "$2"', "pull"), "another commit"),
         (edited(solution, "set -e\n", ""), "never pushed"),
         (edited(solution, "echo", ": "), "does not have its id"),
-        (edited(solution, "echo", ": ").replace("git checkout --quiet", "git rev-parse @; git checkout"), "another's"),
+        (edited(solution, "echo", ": ").replace("git checkout --quiet", "git rev-parse @; git checkout"), "newest"),
+        (edited(solution, "bash train.sh", "bash train.sh || true"), "train.sh failed"),
+        (edited(solution, "trap", ": ") + 'rm -rf "$code"', "After a failed checkout"),
+        (edited(solution, "bash train.sh", 'cd -; bash "$code/train.sh"'), "cd into the clone"),
         (edited(solution, '"$1"', "$1"), "$1 has a space"),
         (edited(solution, "trap", ": "), "still there"),
         (edited(solution, "$(mktemp -d)", "$PWD/code"), "same folder"),
@@ -87,7 +104,7 @@ status=$?; rm -rf "$d"; exit $status"""
 
 def best_place(solution, site):
     keys = list(solution)
-    return choice_cases(solution, [(keys[0], "lfs", "for ever"), (keys[2], "git", "act as you")])
+    return choice_cases(solution, [(keys[0], "lfs", "permanently"), (keys[2], "git", "use your account")])
 
 
 def evidence(shown, root):
