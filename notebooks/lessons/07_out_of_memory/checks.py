@@ -334,9 +334,7 @@ def mixed_step(answer: Any, site: Site) -> None:
             for _ in range(count):
                 result = call(answer, model, optimizer, scaler, *batch, shown="mixed_step(...)", advice=advice)
         if layer.weight.dtype != torch.float32:
-            raise Wrong(
-                f"The weights became {layer.weight.dtype}. They must stay in fp32, or small updates are lost."
-            )
+            raise Wrong(f"The weights became {layer.weight.dtype}. They must stay in fp32, or small updates are lost.")
         if not forwards:
             raise Wrong("The model was never called. Compute the loss from model(inputs).")
         if others := [kind for kind, _ in forwards if kind != torch.float16]:
@@ -350,9 +348,7 @@ def mixed_step(answer: Any, site: Site) -> None:
                 "If they are on another device, autocast does nothing. Use inputs.device.type."
             )
         if any(inside):
-            raise Wrong(
-                "backward() ran inside the autocast block, where its operations can get the wrong type."
-            )
+            raise Wrong("backward() ran inside the autocast block, where its operations can get the wrong type.")
         return layer.weight[0, 0].item(), scaler, result
 
     moved, scaler, result = steps(1.0, 128.0, 1)
@@ -371,9 +367,7 @@ def mixed_step(answer: Any, site: Site) -> None:
         raise Wrong("A gradient of 0.00000001 was rounded to zero, so its weight did not change. Is the loss scaled?")
     moved, scaler, _ = steps(1000.0, 65536.0, 1)
     if moved != 0:
-        raise Wrong(
-            f"When the gradients overflowed, a weight became {moved}. scaler.step would skip that step."
-        )
+        raise Wrong(f"When the gradients overflowed, a weight became {moved}. scaler.step would skip that step.")
     if scaler.get_scale() >= 65536:
         raise Wrong(
             "When the gradients overflowed, the scale was not lowered, so they would overflow again. "

@@ -26,18 +26,27 @@ def make_vectorizer(solution, site):
 def make_batches(solution, site):
     from tensorflow import data
 
-    def maker(arrange, always=False):
+    def maker(arrange, always=False, last=lambda batches: batches.prefetch(data.AUTOTUNE)):
         def make(texts, labels, vectorizer, training):
             pairs = data.Dataset.from_tensor_slices((vectorizer(texts), labels))
-            return arrange(pairs) if training or always else pairs.batch(64)
+            return last(arrange(pairs) if training or always else pairs.batch(64))
 
         return make
 
-    return [maker(lambda pairs: pairs.cache().shuffle(10**5).batch(64))], [
+    def shuffled(pairs):
+        return pairs.shuffle(pairs.cardinality()).batch(64)
+
+    right = [
+        maker(lambda pairs: pairs.cache().shuffle(25_000).batch(64)),
+        maker(shuffled, last=lambda batches: batches.prefetch(1).with_options(data.Options())),
+    ]
+    return right, [
+        (maker(shuffled, last=lambda batches: batches), "does not end with prefetch"),
+        (maker(lambda pairs: pairs.shuffle(10**5).batch(64, drop_remainder=True)), "smaller last batch"),
         (maker(lambda pairs: pairs.batch(64)), "still in their order"),
-        (maker(lambda pairs: pairs.shuffle(1000).batch(64)), "buffer"),
+        (maker(lambda pairs: pairs.shuffle(10_000).batch(64)), "buffer"),
         (maker(lambda pairs: pairs.batch(64).shuffle(10**5, seed=1)), "Whole batches"),
-        (maker(lambda pairs: pairs.shuffle(10**5).batch(64).cache()), "shuffled anew"),
+        (maker(lambda pairs: pairs.shuffle(10**5).batch(64).cache()), "new order"),
         (maker(lambda pairs: pairs.shuffle(10**5).batch(64).repeat()), "each of them once"),
         (maker(lambda pairs: pairs.shuffle(10**5).batch(64), always=True), "order changed"),
         (lambda texts, labels, *_: data.Dataset.from_tensor_slices((texts, labels)).batch(64), "still hold text"),
@@ -47,20 +56,23 @@ def make_batches(solution, site):
 def compile_network(solution, site):
     import keras
 
-    def maker(from_logits=True, metric=None, scale=1):
+    def maker(from_logits=True, metric=None, scale=1, first=(), optimizer=keras.optimizers.Adam):
         def make(network, rate):
             metrics = [
+                *first,
                 metric or keras.metrics.BinaryAccuracy("right", threshold=0),
                 keras.metrics.AUC(from_logits=True),
             ]
             loss = keras.losses.BinaryCrossentropy(from_logits=from_logits)
-            network.compile(keras.optimizers.Adam(learning_rate=scale * rate), loss, metrics=metrics)
+            network.compile(optimizer(learning_rate=scale * rate), loss, metrics=metrics)
             return network
 
         return make
 
-    return [maker()], [
-        (maker(metric="accuracy"), "Where does it cut"),
+    return [maker(), maker(first=[keras.metrics.Recall(thresholds=0)])], [
+        (maker(metric="accuracy"), "`threshold` for logits"),
+        (maker(first=["accuracy"]), "Remove that metric"),
+        (maker(optimizer=keras.optimizers.AdamW), "is AdamW"),
         (maker(from_logits=False), "gets logits"),
         (maker(scale=0.1), "learning rate is 0.003"),
     ]
@@ -69,20 +81,23 @@ def compile_network(solution, site):
 def make_network(solution, site):
     from keras import Input, Model, layers
 
-    def maker(pool=10, both_ways=layers.Bidirectional, activation=None, sequences=True, inner="relu"):
+    def maker(pool=None, both_ways=layers.Bidirectional, activation=None, sequences=True, inner="relu", padding="same"):
         def make(words, length):
-            x = layers.Embedding(words + 1, 8)(ids := Input((length,), dtype="int32"))
-            x = layers.MaxPool1D(pool)(layers.Conv1D(8, 3, padding="same", activation=inner)(x))
-            x = both_ways(layers.LSTM(8, return_sequences=sequences))(x)
+            x = layers.Embedding(words + 1, 32)(ids := Input((length,), dtype="int32"))
+            x = layers.Activation(inner)(layers.Conv1D(32, 3, padding=padding)(x))
+            x = (pool or layers.MaxPool1D(10))(x)
+            x = both_ways(layers.LSTM(32, return_sequences=sequences))(x)
             return Model(ids, layers.Dense(1, activation)(layers.GlobalMaxPool1D()(x)))
 
         return make
 
     return [maker()], [
-        (maker(inner=None), "no activation, so"),
-        (maker(pool=2), "takes 30 steps"),
+        (maker(inner="linear"), "should be 'relu'"),
+        (maker(padding="valid"), "`padding` is 'valid'"),
+        (maker(pool=layers.MaxPool1D(2)), "`pool_size` is 2"),
+        (maker(pool=layers.AveragePooling1D(10)), "has AveragePooling1D"),
         (maker(both_ways=lambda layer: layer), "both directions"),
-        (maker(activation="sigmoid"), "no logit"),
+        (maker(activation="sigmoid"), "not a logit"),
         (maker(sequences=False), "only its last step"),
     ]
 
@@ -101,8 +116,9 @@ def save_model(solution, site):
         return make
 
     return [maker(list)], [
-        (maker(list, length=None), "pad and cut"),
-        (maker(None), "one that was adapted"),
+        (maker(list, length=None), "output_sequence_length"),
+        (maker(None), "comes from adapt"),
+        (lambda *args: [solution(*args)], "should return `path`"),
         (maker(lambda words: [word for word in words if "\x85" not in word]), "keep its id"),
         (lambda vectorizer, network, path: network.save(path) or path, "does not take text"),
     ]
@@ -112,11 +128,16 @@ def sentiment_script(solution, site):
     commands = """srun python3 -um course.workloads.sentiment --size=$1 --out="${COURSE_RUNS}/" --data="$COURSE_REVIEWS"
 cat "$COURSE_RUNS"/*-$SLURM_JOBID/*.svg > "$SLURM_SUBMIT_DIR/curves-${SLURM_JOBID}.svg"
 """
+    newest = '"$(ls -t "$COURSE_RUNS"/*/curves.svg | head -n 1)"'
     return [gpu_header(site, 20) + commands], [
+        (edited(solution, 'sentiment-$SLURM_JOB_ID/curves.svg"', '"sentiment-*/curves.svg'), "runs of other jobs"),
+        (edited(solution, '"$COURSE_RUNS/sentiment-$SLURM_JOB_ID/curves.svg"', newest), "runs of other jobs"),
+        (edited(solution, "\ncp ", "\nmv "), "do not move it"),
+        (gpu_header(site, 1) + commands, "under 5 minutes"),
         (edited(solution, "curves-$SLURM_JOB_ID", "curves-%j"), "only in directives"),
         (edited(solution, "curves-$SLURM_JOB_ID", "curves"), "copied as curves.svg"),
         (edited(solution, '"$COURSE_REVIEWS"', "$COURSE_REVIEWS"), "double quotes"),
-        (edited(solution, '"$COURSE_RUNS"', "'$COURSE_RUNS'"), "Single quotes"),
+        (edited(solution, '"$COURSE_RUNS"', "'$COURSE_RUNS'"), "not single quotes"),
         (edited(solution, "python -m", "python"), "started with -m"),
         (edited(solution, '"$1"', "small"), "first argument"),
         (edited(solution, ' --size "$1"', ""), "first argument"),
