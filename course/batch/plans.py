@@ -61,7 +61,9 @@ def for_notebook(
     if both := [name for name in given if tasks and name in tasks[0]]:
         raise CourseError(f"{both[0]} is both set with -p and swept. Leave out one of them.")
     if (asked.nodes or 1) > 1:
-        raise CourseError("A notebook runs on one node, so the others would idle. For several, submit a script.")
+        raise CourseError(
+            "A notebook runs on one node, so the others would be idle. For several nodes, submit a script."
+        )
     name, stem = asked.job_name or scripts.job_name(path), scripts.job_name(path)
     prepare = [f"notebook={join([path.absolute()])}"]
     words = ["--log-output", "--requeue", str(requeues)]
@@ -73,7 +75,7 @@ def for_notebook(
         array = sweeps.array(len(tasks), parallel)
         prepare += sweeps.choose([_pairs(task) for task in tasks])
         command, job = f'{command} "${{swept[@]}}"', "${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID"
-    prepare += ["notebook=${1:-$notebook} # `course submit` passes a copy, which later edits do not reach"]
+    prepare += ["notebook=${1:-$notebook} # `course submit` passes a copy, so later edits do not affect the job"]
     request = writer.Request(
         name,
         f'{join(_COURSE)} run {command} \\\n    -- "$notebook" "{EXECUTED}/{stem}-{job}.ipynb"',

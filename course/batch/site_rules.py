@@ -32,7 +32,7 @@ def additions(site: Site, script: Script) -> Additions:
         added.reasons.append("Jobs here get none of your variables by default. --export=ALL passes them on.")
     named, current = script.value("reservation"), site.reservation(partition)
     if over := site.ended(named):
-        added.reasons.append(f"Reservation {named} ended at {over.end:%Y-%m-%d %H:%M}, so the job goes without it.")
+        added.reasons.append(f"Reservation {named} ended at {over.end:%Y-%m-%d %H:%M}, so the job does not use it.")
     wanted = named if named and not over else current.name if current else ""
     # sbatch lets this variable beat the script's own directive, and `follow_reservations` may have set it.
     inherited = os.environ.get(_VARIABLES[0]) in {each.name for each in site.reservations}

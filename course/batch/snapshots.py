@@ -37,7 +37,7 @@ def as_submitted(source: Path) -> NotebookNode:
         raise CourseError(
             f"{source} was changed after job {job} was submitted, and Slurm keeps no copy of it. This job does not run "
             "a version that you did not submit. Submit it again. `course submit` takes a copy at once, so that you "
-            "can go on editing."
+            "can continue to edit."
         )
     write_atomic(copy, notebooks.to_text(notebooks.without_outputs(notebook)), mode=0o600)
     return notebook

@@ -162,7 +162,7 @@ class Submission:
         try:
             self.status = self.job.poll()
         except SlurmError as error:
-            self._say(f"Slurm did not answer, which leaves the job alone: {error}")
+            self._say(f"Slurm did not answer, but the job is not affected: {error}")
             time.sleep(5)
             return False
         return True

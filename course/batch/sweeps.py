@@ -27,7 +27,9 @@ def grid(notebook: NotebookNode | None, sweeps: Sequence[str]) -> list[dict[str,
             raise CourseError(f"Write each parameter once, as --sweep NAME=V1,V2, not {sweep[:100]!r}.")
         axes[name] = _values(name, text, known.get(name))
     if (count := math.prod(map(len, axes.values()))) > MAX_TASKS:
-        raise CourseError(f"The sweep has {count:,} combinations, and the most is {MAX_TASKS:,}. Split it up.")
+        raise CourseError(
+            f"The sweep has {count:,} combinations, and the most is {MAX_TASKS:,}. Split it into smaller sweeps."
+        )
     for name, values in axes.items():
         for value in values:
             if notebook:

@@ -1,5 +1,6 @@
 """The diagnosis of a job: its logs, with Slurm's state, its script and what it used."""
 
+import math
 import os
 import re
 from contextlib import suppress
@@ -35,6 +36,11 @@ _STATES = {
 _NEVER_STARTS = re.compile(r"Partition(TimeLimit|Node|Config)|BadConstraints|Invalid(Account|QOS)|(Assoc|QOS).*PerJob")
 _CONTAINER = re.compile(r"(?m)^[^#\n]*\b(?:apptainer|singularity) +(?:exec|run)\b")
 _SLURM_MESSAGE = re.compile(r"\*\*\* (?:JOB|STEP) |srun: (?:Job step aborted|error: .*Terminated)")
+_OWN_FOLDER = re.compile(r"(?m)^[^#\n]*(?:\bdirname\b.*\$\{?(?:0|BASH_SOURCE)|\$\{(?:0|BASH_SOURCE\S*)%/\*\})")
+_IN_SPOOL = re.compile(r"/job\d{5,}/(?!slurm_script)")
+_PATH = re.compile(r"(?<![\w.])/[^\s'\":]+")
+_ACTIVATES_ELSEWHERE = re.compile(r"(?m)^[ \t]*(?:ba|z)?sh +(\S*bin/activate[\"']?)[ \t]*(?:$|[;&#])")
+_ACTIVATES = re.compile(r"(?m)^[^#\n]*(?<![^\s;&(])(?:source|\.) +\S*activate\b")
 _SACCT_FIELDS = "JobIDRaw,User,WorkDir,JobName"
 
 
@@ -58,7 +64,9 @@ def of_job(slurm: Slurm, id: str, site: "Site | None" = None, log: Path | None =
     else:
         diagnosis = _from_logs([log] if log else record.logs, used, facts)
         diagnosis = _with_gpus(_with_state(diagnosis, used, facts), used, site, facts)
-        diagnosis = _with_script(diagnosis, record.script, used, facts)
+        mistake = _mistake_in_script(diagnosis, record.script, facts)
+        diagnosis = mistake or _with_script(diagnosis, record.script, used, facts)
+        diagnosis = _with_exit_status(diagnosis, record.script, used)
     about = {"id": used.job, "state": used.state, "exit code": record.status.exit_code, "used": _used(used, facts)}
     if len(tasks) > 1:
         about["array"] = f"{len(failures)} of {len(tasks)} tasks failed"
@@ -80,9 +88,8 @@ def after_failure(slurm: Slurm, id: str, ending: Status, site: "Site | None") ->
         return "" if ending.state == "COMPLETED" else f"No diagnosis. {error}"
     if ending.state != "COMPLETED":
         return f"$ course diagnose {id}\n{found}"
-    if (
-        found.cause in ("none", "unknown", "preempted", "time-limit", "cancelled") or not found.line
-    ):  # it got past those
+    # A job that completed has recovered from an earlier stop.
+    if found.cause in ("none", "unknown", "preempted", "time-limit", "cancelled") or not found.line:
         return ""
     return f"The exit status was 0, but the log shows a failure.\n$ course diagnose {id}\n{found}"
 
@@ -146,7 +153,7 @@ def _waiting(record: _Record, facts: dict[str, str]) -> Diagnosis:
         words += f" Slurm expects to start it at {record.start}."
     found = report.describe(Rule("", "", cause="bad-request" if never else "pending", explanation=words), facts)
     if never:
-        found = replace(found, title="The job can never start as it is")
+        found = replace(found, title="The job can never start with this request")
     elif record.status.reason not in ("None", "Priority", "Resources"):  # asking for less would not help
         found = replace(found, fix="")
     return replace(found, evidence=f"JobState=PENDING Reason={record.status.reason}")
@@ -180,8 +187,7 @@ def _from_logs(paths: list[Path], used: Usage, facts: dict[str, str]) -> Diagnos
 def _with_state(found: Diagnosis, used: Usage, facts: dict[str, str]) -> Diagnosis:
     cause = _STATES.get(used.state)
     if used.state == "COMPLETED" and found.cause != "none":
-        words = "Slurm says COMPLETED, but that is only the status of the script's last command: add `set -e`."
-        return replace(found, explanation=f"{found.explanation} {words}")
+        return found
     full = used.peak_mb and used.memory_mb and used.peak_mb >= 0.95 * used.memory_mb
     if cause is None and found.cause == "unknown" and full:
         return replace(found, alternatives=list(dict.fromkeys(["host-oom", *found.alternatives])))
@@ -203,12 +209,68 @@ def _with_gpus(found: Diagnosis, used: Usage, site: "Site | None", facts: dict[s
         return found
     absent = report.describe(Rule("", "", cause="no-gpu"), facts)
     if used.gpus:
-        words = "The practice cluster's GPUs are placeholders: Slurm hands them out, but nothing can compute on them."
+        words = (
+            "The practice cluster's GPUs are placeholders: Slurm gives them to jobs, but nothing can compute on them."
+        )
         fix = "Run it at a site, or on a machine with a GPU after `course cluster up --real-gpus`."
         absent = replace(absent, explanation=words, fix=fix)
     elif found.cause == "no-gpu":
         return found
     return replace(absent, line=found.line, evidence=found.evidence, harmless=found.harmless, log=found.log)
+
+
+def _mistake_in_script(found: Diagnosis, script: str, facts: dict[str, str]) -> Diagnosis | None:
+    """A line of the script that explains the failure, where the usual advice for its cause would mislead."""
+    if found.cause == "file-not-found" and found.line and _is_beside_the_copy(found.evidence, script):
+        words = (
+            "The script looks for files in its own folder, which it finds from $0 or BASH_SOURCE. But Slurm runs a "
+            "copy of the script from a folder of its own, and your files are not there."
+        )
+        fix = 'Use "$SLURM_SUBMIT_DIR" instead. It is the folder in which you ran sbatch, and the job starts there.'
+    elif found.cause in ("python-import", "command-not-found") and (line := _ACTIVATES_ELSEWHERE.search(script)):
+        if _ACTIVATES.search(script):
+            return None
+        path = ascii(mask(line[1])[:200])[1:-1]
+        words = (
+            f"The script runs {path} in a new shell, which ends immediately. So the environment is not active "
+            "for the lines after it, and they use another Python."
+        )
+        fix = f"Write `source {path}`, so that the job's own shell reads the file."
+    elif found.cause == "time-limit" and (asked := _minutes_and_seconds(script, facts)):
+        words = (
+            f"The script has --time={asked[0]}. Two fields are minutes:seconds, so that means {int(asked[1])} minutes "
+            f"and {int(asked[2])} seconds. Slurm rounds a limit up to whole minutes."
+        )
+        fix = f"If you meant hours and minutes, write --time={asked[0]}:00. Otherwise: {found.fix}"
+    else:
+        return None
+    return replace(found, explanation=words, fix=fix, alternatives=[])
+
+
+def _is_beside_the_copy(evidence: str, script: str) -> bool:
+    """Whether the missing file was looked for in the folder with Slurm's copy of the script."""
+    if not _OWN_FOLDER.search(script):
+        return False
+    message = re.sub(r"^\S+: (?:line \d+: )?", "", evidence)  # without the path of the program that printed it
+    return bool(_IN_SPOOL.search(message)) or not _PATH.search(message)
+
+
+def _minutes_and_seconds(script: str, facts: dict[str, str]) -> re.Match[str] | None:
+    """The script's --time, if it has two fields and sbatch's command line did not replace it."""
+    asked = re.fullmatch(r"(\d{1,2}):(\d{1,2})", parse(script).value("time") or "")
+    if not asked:
+        return None
+    hours, minutes = divmod(math.ceil(int(asked[1]) + int(asked[2]) / 60), 60)
+    return asked if facts.get("limit") == f"{hours:02}:{minutes:02}:00" else None
+
+
+def _with_exit_status(found: Diagnosis, script: str, used: Usage) -> Diagnosis:
+    if used.state != "COMPLETED" or found.cause == "none":
+        return found
+    words = "Slurm says COMPLETED, but that means only that the script's last command succeeded. Add `set -e`"
+    if re.search(r"(?m)^[^#\n]*[^|#\n]\|(?!\|)", script) and "pipefail" not in script:
+        words += ", and also `set -o pipefail`, because a pipeline hides the failure of all but its last command"
+    return replace(found, explanation=f"{found.explanation} {words}.")
 
 
 def _with_script(found: Diagnosis, script: str, used: Usage, facts: dict[str, str]) -> Diagnosis:
@@ -218,14 +280,14 @@ def _with_script(found: Diagnosis, script: str, used: Usage, facts: dict[str, st
     elif found.cause == "no-gpu" and in_container and not re.search(r"--nv\b|--rocm\b|_NV=|_ROCM=", script):
         words = "The job had a GPU, but its script starts a container with neither --nv nor --rocm."
     elif found.cause == "file-not-found" and in_container and found.line and "slurm_script" not in found.evidence:
-        paths = re.findall(r"(?<![\w.])/[^\s'\":]+", found.evidence)[-1:]
+        paths = _PATH.findall(found.evidence)[-1:]
         if paths and os.access(paths[0], os.F_OK):
             bind = report.describe(Rule("", "", cause="container-bind"), facts)
             found = replace(found, cause=bind.cause, title=bind.title, fix=bind.fix, lesson=bind.lesson)
             return replace(found, alternatives=[], explanation=f"{paths[0]} exists, but not inside the container.")
         return replace(found, alternatives=list(dict.fromkeys([*found.alternatives, "container-bind"])))
     elif found.cause == "python-import" and script and not re.search(r"activate|module |ml |/bin/python|\.sif", script):
-        words = "The script loads no module and activates no environment, so it had the Python of the submitting shell."
+        words = "The script loads no module and activates no environment, so it used the submitting shell's Python."
     return replace(found, explanation=f"{found.explanation} {words}".strip())
 
 

@@ -13,10 +13,10 @@ from course.diagnose.report import Diagnosis
 from course.errors import CourseError
 
 _NOT_LOGS = {
-    b"\x1f\x8b": "is compressed. Unpack it on the way: zcat FILE | course diagnose -",
-    b"\xfd7zXZ": "is compressed. Unpack it on the way: xzcat FILE | course diagnose -",
-    b"\x28\xb5\x2f\xfd": "is compressed. Unpack it on the way: zstdcat FILE | course diagnose -",
-    b"BZh9": "is compressed. Unpack it on the way: bzcat FILE | course diagnose -",
+    b"\x1f\x8b": "is compressed. Unpack it in a pipeline: zcat FILE | course diagnose -",
+    b"\xfd7zXZ": "is compressed. Unpack it in a pipeline: xzcat FILE | course diagnose -",
+    b"\x28\xb5\x2f\xfd": "is compressed. Unpack it in a pipeline: zstdcat FILE | course diagnose -",
+    b"BZh9": "is compressed. Unpack it in a pipeline: bzcat FILE | course diagnose -",
     b"PK\x03\x04": "is a zip archive, not a log.",
     **dict.fromkeys((b"\x7fELF", b"\x89PNG", b"\x89HDF", b"\x93NUMPY", b"%PDF-"), "is not text, so it is not a log."),
     b'{\n "cells"': "is a notebook. Give the id or the log of the job that ran it.",

@@ -133,7 +133,9 @@ def harmless(log: Log, analysis: Analysis) -> list[Remark]:
     for event in analysis.harmless:
         first.setdefault(event.rule.id, event)
     return [
-        Remark(log.lines[e.index].number, quote(log, e.index, e.rule), e.rule.harmless or "The job went on after this.")
+        Remark(
+            log.lines[e.index].number, quote(log, e.index, e.rule), e.rule.harmless or "The job continued after this."
+        )
         for e in list(first.values())[:MAX_HARMLESS]
     ]
 

@@ -39,7 +39,9 @@ def free(name: str, folder: Path, need: Need) -> Finding:
     detail += f" free in {existing}" + (", within your quota" if limited else "")
     if gigabytes < need.gigabytes or (files is not None and files < need.files):
         fix = f"Make room for {need.purpose}: {need.gigabytes:g} GB and {need.files:,} files. "
-        return Finding(name, "missing", detail, fix + "Old runs, conda environments and ~/.cache often take most.")
+        return Finding(
+            name, "missing", detail, fix + "Old runs, conda environments and ~/.cache often use the most space."
+        )
     return Finding(name, "ok", detail)
 
 

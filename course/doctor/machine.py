@@ -26,7 +26,9 @@ def examine(site: Site, curriculum: Curriculum) -> Iterator[Finding]:
     if workspace:
         yield Finding("workspace", "ok", f"{workspace.root}, for {site.title}")
     else:
-        yield Finding("workspace", "note", "this folder is not in one", "`course start` makes one and opens it.")
+        yield Finding(
+            "workspace", "note", "this folder is not in a workspace", "`course start` makes one and opens it."
+        )
     if workspace and workspace.classroom:
         yield _kernel(workspace)
     for number, problem in curriculum.load(curriculum.taught)[1].items():
@@ -70,7 +72,7 @@ def _slurm(site: Site) -> Finding:
         return Finding("slurm", "ok", own) if own else Finding("slurm", "missing", "no sbatch on PATH", fix)
     if reason := debian.obstacle():
         return Finding("slurm", "missing", "the practice cluster cannot run here", reason)
-    beside = f"; this machine's own Slurm ({own}) is left alone" if own else ""
+    beside = f"; this machine's own Slurm ({own}) is not affected" if own else ""
     if Cluster().is_up():
         return Finding("slurm", "ok", f"the practice cluster is up{beside}")
     return Finding(
@@ -90,7 +92,7 @@ def _lmod(site: Site) -> Finding:
 def _gpus() -> Finding:
     if real := gpus.detect():
         return Finding(
-            "gpu", "ok", f"{real.count} from {real.vendor}", "`course cluster up --real-gpus` hands them out."
+            "gpu", "ok", f"{real.count} from {real.vendor}", "`course cluster up --real-gpus` gives them to jobs."
         )
     return Finding("gpu", "note", "none, so jobs get placeholders and compute on the CPU")
 

@@ -123,7 +123,7 @@ def _parts(output: str) -> dict[str, Seen]:
             seen = json.loads(first)
             parts[seen["part"]] = seen
         else:
-            parts[first] = {"error": " ".join(rest.split())[-300:] or "it ended without a word"}
+            parts[first] = {"error": " ".join(rest.split())[-300:] or "it ended with no message"}
     return parts
 
 
@@ -142,7 +142,9 @@ def driver(node: Seen, site: Site) -> Finding:
     if node.get("amd"):
         return Finding("driver", "ok", "AMD, at /dev/kfd")
     if "amd" in node:
-        return Finding("driver", "missing", "you may not use /dev/kfd", "Ask the centre for its `render` group.")
+        return Finding(
+            "driver", "missing", "you have no permission to use /dev/kfd", "Ask the centre for its `render` group."
+        )
     fix = f"Check that {site.partition} has GPUs, and that the profile asks for them as the centre's guide does."
     if site.python.launcher:
         fix = f"A container needs --nv or --rocm in the profile's `launcher`. {fix}"
@@ -161,7 +163,7 @@ def framework(name: str, seen: Seen, node: Seen) -> Finding:
         return Finding(name, "missing", f"{seen['version']} sees no GPU", _why_unseen(name, seen, node))
     detail = f"{seen['version']} cannot compute on {seen.get('gpu', 'this node')}: "
     detail += seen.get("error") or f"it got {seen['result']} for {RESULT}"
-    fix = f"Its libraries do not fit the GPU or each other. Unload any CUDA or ROCm module, and try again. {_GUIDE}"
+    fix = f"Its libraries do not match the GPU or each other. Unload any CUDA or ROCm module, and try again. {_GUIDE}"
     if seen["cuda"] and (built := seen.get("built_for")):
         major, minor = seen["capability"]
         if 10 * major + minor < min(built):
@@ -173,10 +175,10 @@ def framework(name: str, seen: Seen, node: Seen) -> Finding:
 
 def _why_unseen(name: str, seen: Seen, node: Seen) -> str:
     if not node.get("nvidia") and not node.get("amd"):
-        return "Mend the driver first."
+        return "Fix the driver first."
     wanted = "CUDA" if node.get("nvidia") else "ROCm"
     if not seen[wanted.lower()]:
-        return f"This build has no {wanted} support. Install one that has. {_GUIDE}"
+        return f"This build has no {wanted} support. Install a build that has it. {_GUIDE}"
     if wanted == "CUDA":
         version = node["nvidia"][0].partition(".")[0]
         oldest = OLDEST_DRIVER.get(str(seen["cuda"]).partition(".")[0], 0)

@@ -40,7 +40,7 @@ def commands(name: str, python: Python, scratch: Path) -> list[str]:
 
 def finding(name: str, error: str | None, python: Python) -> Finding:
     if error is None:
-        return Finding(name, "ok", "it trained for a moment, and saved its model")
+        return Finding(name, "ok", "it trained for a few steps, and saved its model")
     if not python.is_own:
         return Finding(name, "missing", error, "Run `make env` again. If that does not help, report this as a bug.")
     if not (absent := re.findall(r"No module named '(\w+)'", error)):

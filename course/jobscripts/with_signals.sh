@@ -1,5 +1,5 @@
 # Run a command, and pass Slurm's signals on to it. Slurm signals only the process that it started, and a shell
-# script that is in the way, such as some centres' `python`, would die of them. So they go past every shell.
+# script in between, such as some centres' `python`, would be killed by them. So this sends them past every shell.
 (trap "" USR1; exec "$@") <&0 &
 program=$!
 pass_on() {

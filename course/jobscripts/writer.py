@@ -150,7 +150,7 @@ def _start(request: Request, has_cores: bool) -> list[list[str]]:
         paragraphs += [_MEETING.splitlines(), _RANKS.splitlines()]
     lines = []
     if request.once_per != "job" or request.requeued_by == "script":
-        lines.append("unset SLURM_EXPORT_ENV # or, at some centres, srun would pass on none of the above")
+        lines.append("unset SLURM_EXPORT_ENV # or, at some centres, srun would not pass on the variables above")
         if Path(request.program.partition(" ")[0]).name not in ("srun", "mpirun", "mpiexec"):
             # Without the first, the other tasks would wait for a dead one. Some versions of srun need the second.
             options = ["--kill-on-bad-exit=1"] if request.once_per != "job" else []
@@ -165,7 +165,7 @@ def _start(request: Request, has_cores: bool) -> list[list[str]]:
             "status=0",
             f"{line} || status=$?",
             f'if {saved} && [ "${{SLURM_RESTART_COUNT:-0}}" -lt {request.requeues} ]; then # it has saved its work',
-            "    # In an array, the job's id alone may stand for all its tasks.",
+            "    # In an array, the job's id alone may mean all its tasks.",
             '    scontrol requeue "${SLURM_ARRAY_JOB_ID:-$SLURM_JOB_ID}${SLURM_ARRAY_TASK_ID:+_$SLURM_ARRAY_TASK_ID}"',
             "fi",
             'exit "$status"',

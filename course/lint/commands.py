@@ -47,7 +47,7 @@ def continuations(job: Job) -> Iterator[Finding]:
                 message = f"The command ends here, so the shell runs line {command.line}'s options as a command."
                 fix = "End this line with \\."
                 if job.lines[line - 1].endswith("\\"):
-                    line, fix = line + 1, "Take this line out of the middle of the command."
+                    line, fix = line + 1, "Remove this line from the middle of the command."
                 yield found("error", "broken-continuation", line, message, fix)
             explained.add(command.words[-1].line)
         previous = command
@@ -60,7 +60,7 @@ def _joined_lines(command: Command) -> Iterator[Finding]:
             yield found("warning", "broken-continuation", word.line, message, "Put a space before the \\.")
         elif word.line > before.line and not before.text.startswith("-") and word.text in ("python", "srun", "echo"):
             message = f"The \\ makes line {word.line}'s command into more arguments of this one."
-            yield found("warning", "broken-continuation", before.line, message, "Take the \\ away.")
+            yield found("warning", "broken-continuation", before.line, message, "Remove the \\.")
 
 
 def no_command(job: Job) -> Iterator[Finding]:
@@ -89,7 +89,10 @@ def environments(job: Job) -> Iterator[Finding]:
             fix = "Take srun away." if in_child else "Write `source` before the path."
             yield found("warning", "lost-environment", command.line, message, fix)
         elif name == "sudo":
-            message, fix = "A job has no root, and nobody to type a password.", "Use a module or a container."
+            message, fix = (
+                "A job cannot run as root, and nobody can type a password in it.",
+                "Use a module or a container.",
+            )
             yield found("warning", "sudo", command.line, message, fix)
 
 
@@ -104,7 +107,7 @@ def background(job: Job) -> Iterator[Finding]:
     for command in reversed(job.commands):
         if command.end == "&":
             message = "Nothing waits for this background command. Slurm kills it as soon as the script ends."
-            yield found("warning", "no-wait", command.line, message, "End the script with `wait`, or take the & away.")
+            yield found("warning", "no-wait", command.line, message, "End the script with `wait`, or remove the &.")
         if command.end == "&" or not (command.name in _TAKES_NO_TIME or command.argv[:1] == ["sleep"]):
             return
         if command.name == "sleep" and not re.fullmatch(r"\d{1,2}", "".join(command.argv[1:])):
@@ -176,14 +179,14 @@ def _variable(job: Job, name: str, line: int) -> Iterator[Finding]:
             yield found("warning", "unset-variable", line, f"Slurm sets no ${name}.", f"Write ${name.upper()}.")
     elif scheduler != "SLURM":
         if job.script.directives and not re.search(r"(?m)^#(?:PBS|BSUB|\$) ", job.text):
-            fix = "Slurm's are $SLURM_SUBMIT_DIR, $SLURM_JOB_ID, $SLURM_ARRAY_TASK_ID and the like."
+            fix = "Slurm's variables are $SLURM_SUBMIT_DIR, $SLURM_JOB_ID, $SLURM_ARRAY_TASK_ID and so on."
             yield found("warning", "unset-variable", line, f"${name} belongs to another scheduler.", fix)
     elif name in _SET_BY:
         if job.understood and not job.script.find(option := _SET_BY[name]):
             message = f"Slurm sets ${name} only in a job that has --{option}."
             yield found("note", "unset-variable", line, message, f"Add --{option}, here or on sbatch's command line.")
     elif (glued := re.fullmatch(r"([A-Z_]*[A-Z])(_|_?[a-z]\w*)", rest)) and glued[1] in _SLURM_VARIABLES:
-        message = f"The shell takes {glued[2]!r} for part of the variable's name, so ${name} is empty."
+        message = f"The shell reads {glued[2]!r} as part of the variable's name, so ${name} is empty."
         yield found("warning", "unset-variable", line, message, f"Write ${{SLURM_{glued[1]}}}{glued[2]}.")
     elif rest not in _SLURM_VARIABLES and (close := difflib.get_close_matches(rest, _SLURM_VARIABLES, 1, 0.86)):
         message = f"Slurm sets no ${name}, so it is empty."

@@ -17,11 +17,17 @@ _ODD_GPUS = re.compile(r"(?i)gpu:\d:[a-z]|(?:^|gpu:)(?:\d+[GM]B?|[nx]|one|two|fo
 _EXPANSION = re.compile(r"\$(?:\{[^}]{0,60}\}?|\(|[A-Za-z_]\w{0,60}|\d)|`")
 # Each pattern is matched against NAME=VALUE.
 _COMMON_MISTAKES: tuple[tuple[str, Severity, str, str, str], ...] = (
-    (r"(?:partition|account|qos)=.*;", "error", "bad-value", "The ; is part of the name.", "Take it away."),
-    (r"(?i)mem=[1-9]\d?MB?", "warning", "memory-unit", "Few programs start in so little.", "For gigabytes, write G."),
+    (r"(?:partition|account|qos)=.*;", "error", "bad-value", "The ; is part of the name.", "Remove it."),
+    (
+        r"(?i)mem=[1-9]\d?MB?",
+        "warning",
+        "memory-unit",
+        "Few programs can start with so little memory.",
+        "For gigabytes, write G.",
+    ),
     (r"(?i)mem=(?:8|\d\d+)000GB?", "warning", "memory-unit", "This is terabytes.", "For megabytes, write M."),
     (r"array=[1-9]\d*", "note", "array-index", "This is one task, with that index.", "For several, write 0-9."),
-    (r"test-only=", "note", "no-command", "With --test-only, sbatch submits nothing.", "Take it away."),
+    (r"test-only=", "note", "no-command", "With --test-only, sbatch submits nothing.", "Remove it."),
 )
 
 
@@ -30,13 +36,13 @@ def shebang(job: Job) -> Iterator[Finding]:
         return
     program, *arguments = job.lines[0][2:].split() or [""]
     if not program.startswith("/") or re.fullmatch(r"/(?:bash(?:/bin)?|user/.*|usr/env|bin/(?:ba[sc]h/|bas))", program):
-        message = f"There is no interpreter at {program[:60]!r}, so the job would end as it starts."
+        message = f"There is no interpreter at {program[:60]!r}, so the job would fail immediately."
         yield found("error", "shebang", 1, message, "Write #!/bin/bash.")
     elif len(arguments) > 1 and program.endswith(("/env", "/bash")) and not arguments[0].startswith("-S"):
-        message = "Linux passes everything after the interpreter as one argument, so the job would end as it starts."
+        message = "Linux passes everything after the interpreter as one argument, so the job would fail immediately."
         yield found("error", "shebang", 1, message, "Write #!/bin/bash, with at most one argument such as -l.")
     elif program == "/bin/sh" and (command := next((c for c in job.commands if c.name in ("source", "[[")), None)):
-        message = f"`{command.name}` is bash's, and on Debian and Ubuntu /bin/sh is another shell."
+        message = f"`{command.name}` needs bash, and on Debian and Ubuntu /bin/sh is another shell."
         yield found("note", "shebang", command.line, message, "Begin the script with #!/bin/bash.")
 
 
@@ -69,7 +75,7 @@ def ignored(job: Job) -> Iterator[Finding]:
             # Beside real directives, `# SBATCH` is a common way to switch one off.
             off = job.script.directives and re.match(r"#[\s!]", job.lines[problem.line - 1])
             severity = "note" if off else "warning"
-            message = "sbatch takes this line for a comment."
+            message = "sbatch treats this line as a comment."
             yield found(severity, problem.rule, problem.line, message, sentence(problem.fix))
     for command in job.commands:
         if command.name == "SBATCH":
@@ -95,7 +101,7 @@ def literal_values(job: Job) -> Iterator[Finding]:
             fix = f"Write --{name}=VALUE with no spaces. A one-letter option takes no =."
             yield found(error_if(name in ("account", "partition", "qos")), "directive-syntax", line, message, fix)
         elif value.startswith("--"):
-            message = f"--{name} has no value, so it takes the next option, {value[:60]!r}, for one."
+            message = f"--{name} has no value, so the next option, {value[:60]!r}, becomes its value."
             yield found("error", "directive-syntax", line, message, f"Write --{name}=VALUE.")
         elif (dash := re.match(r"#SBATCH\s+-([a-z-]{3,})(?:=|\s|$)", job.lines[line - 1])) and dash[1] in options.LONG:
             message = f"With one dash, sbatch reads this as --{name}={value[:60]}."
@@ -103,8 +109,8 @@ def literal_values(job: Job) -> Iterator[Finding]:
 
 
 def _variable(line: int, written: str, certain: bool) -> Finding:
-    message = f"No shell reads directives, so sbatch takes {written} as those very characters."
-    fix = "Write the value out, or pass the option on sbatch's command line. In a log's name, use %j, %x, %u or %a."
+    message = f"No shell reads directives, so sbatch does not replace {written} with a value."
+    fix = "Write the value itself, or pass the option on sbatch's command line. In a log's name, use %j, %x, %u or %a."
     return found(error_if(certain), "variable-in-directive", line, message, fix)
 
 
@@ -119,7 +125,7 @@ def logs(job: Job) -> Iterator[Finding]:
             continue
         line, parent = job.script.line(name), path.rpartition("/")[0]
         if path.endswith("/") or all(os.path.isdir(Path(folder, start, path)) for folder in job.folders):  # noqa: PTH112
-            message = f"--{name} names a folder, so Slurm cannot open the log and the job fails with none."
+            message = f"--{name} names a folder, so Slurm cannot open the log and the job fails with no log."
             yield found("error", "log-folder", line, message, f"Name a file, such as {path.rstrip('/')}/%x-%j.out.")
         elif parent and _missing(job, Path(start, parent)):
             late = any(c.name == "mkdir" and parent in (w.rstrip("/") for w in c.argv) for c in job.commands)
@@ -169,7 +175,7 @@ def suspicious_values(job: Job) -> Iterator[Finding]:
             yield found(severity, "time-unit", line, message, f"For hours and minutes, write {value}:00.")
         elif name == "mail-type" and (unknown := sorted(set(value.upper().split(",")) - MAIL_TYPES - {""})):
             fix = "The usual events are BEGIN, END, FAIL, REQUEUE, TIME_LIMIT and ALL."
-            yield found("warning", "bad-value", line, f"sbatch drops the unknown event {unknown[0][:60]!r}.", fix)
+            yield found("warning", "bad-value", line, f"sbatch ignores the unknown event {unknown[0][:60]!r}.", fix)
         elif name in GPU_OPTIONS and _ODD_GPUS.search(value):
             message = "Slurm reads the last field as the number of GPUs, and the one before it as their type."
             fix = f"Write --{name}=COUNT or --{name}=TYPE:COUNT.".replace("gres=", "gres=gpu:")
@@ -212,18 +218,18 @@ def counts(job: Job) -> Iterator[Finding]:
     nodes, tasks, each = (int(script.number(name) or 0) for name in ("nodes", "ntasks", "ntasks-per-node"))
     line, fix = script.line("nodes", "ntasks", "ntasks-per-node"), "Give --nodes and --ntasks-per-node only."
     if 0 < tasks < nodes:
-        message = f"{tasks} task(s) cannot fill {nodes} nodes, so sbatch cuts the job to {tasks} node(s)."
+        message = f"{tasks} task(s) cannot fill {nodes} nodes, so sbatch reduces the job to {tasks} node(s)."
         yield found("warning", "task-count", line, message, fix)
     elif job.nodes and nodes and each and tasks > nodes * each:
         message = f"{tasks} tasks do not fit on {nodes} node(s) with {each} each."
         yield found("warning", "task-count", line, message, fix)
     for pair in (("gres", "gpus-per-node"), ("exclusive", "oversubscribe")):
         if all(map(script.find, pair)) and (pair[0] != "gres" or script.number("gres")):
-            message = f"Newer Slurm refuses --{pair[0]} together with --{pair[1]}, and older Slurm drops one."
+            message = f"Newer Slurm refuses --{pair[0]} together with --{pair[1]}, and older Slurm ignores one."
             alike = pair[0] == "gres" and script.number("gres") == script.number("gpus-per-node")
             yield found("note" if alike else "warning", "conflicting-options", script.line(*pair), message, "Keep one.")
     chosen_otherwise = any(map(script.find, ("exclusive", "constraint", "gres")))
     on_gpu_partition = "gpu" in (script.value("partition") or "").lower()
     if job.understood and not job.site and on_gpu_partition and not (job.has_gpus or chosen_otherwise):
-        message = "The job asks for no GPU. At most sites, a GPU partition gives none unless it is asked."
+        message = "The job asks for no GPU. At most sites, a job gets no GPU unless it asks, even in a GPU partition."
         yield found("warning", "no-gpu", script.line("partition"), message, "Add #SBATCH --gres=gpu:1.")

@@ -13,16 +13,24 @@ _NO_INPUT = "and a job has nobody to type into it."
 # Each pattern is matched against the start of a command's words, after any plain `srun`.
 _WAITS_FOR_INPUT = (
     (r"salloc(?: -\S+(?: [^-\s]\S*)?)*+$", "salloc opens a shell", "Put its options in #SBATCH lines."),
-    (r"(?:-.* )?--pty .*\b(?:ba|z)?sh(?: -\w+)?$", "srun --pty opens a shell", "Delete it: the script is in the job."),
+    (
+        r"(?:-.* )?--pty .*\b(?:ba|z)?sh(?: -\w+)?$",
+        "srun --pty opens a shell",
+        "Delete it: the script already runs in the job.",
+    ),
     (r"(?:singularity|apptainer) shell ", "`shell` opens a shell", "Write `exec IMAGE COMMAND`."),
     (r"ssh [^-\s]\S*$", "ssh opens a shell", "Delete it: Slurm starts the script on a compute node."),
     (r"(?:i?python[\d.]*|R|julia)$", "This opens a prompt", "Put the code in a file, and name the file here."),
     (r"(?:vim?|nano|emacs)(?: [^-\s]\S*)?$", "This opens an editor", "Edit the file before you submit."),
-    (r"(?:tmux|screen)(?!.* -\w*[dX])(?:$| new| -S)", "This opens a terminal", "Delete it: a job outlives your login."),
+    (
+        r"(?:tmux|screen)(?!.* -\w*[dX])(?:$| new| -S)",
+        "This opens a terminal",
+        "Delete it: a job continues after you log out.",
+    ),
     (r"(?:hf auth|huggingface-cli) login$", "This asks for a token", "Run it once on the login node."),
     (r"read (?:-\w+ )?-r?p ", "This asks a question", "Pass the answer as an argument of the script."),
 )
-_NOT_BASH = "This is not bash, which is what reads a job script."
+_NOT_BASH = "This is not bash code, and a job script is run by bash."
 _MODULE_FIX = "Write `module load NAME`, with spaces between several names."
 _MISTAKES: tuple[tuple[str, Severity, str, str, str], ...] = (
     (
@@ -41,14 +49,14 @@ _MISTAKES: tuple[tuple[str, Severity, str, str, str], ...] = (
     ),
     (
         r"torchrun(?!.* --no.python)(?: -\S+(?: [\d$]\S*)?)*+ python[\d.]* ",
-        *("error", "wrong-interpreter", "torchrun starts Python itself, and takes `python` for the script's name."),
+        *("error", "wrong-interpreter", "torchrun starts Python itself, and reads `python` as the script's name."),
         "Take `python` away.",
     ),
     (
         r"import [\w.]+(?: as \w+)?$|from [\w.]+ import ",
         *("warning", "wrong-interpreter", _NOT_BASH, "Put the Python in a file, and run `python FILE`."),
     ),
-    (r"%%?[a-z]+(?: |$)|![a-z]", "error", "wrong-interpreter", _NOT_BASH, "Take the notebook's % or ! away."),
+    (r"%%?[a-z]+(?: |$)|![a-z]", "error", "wrong-interpreter", _NOT_BASH, "Remove the notebook's % or !."),
     (r"setenv \w+ ", "warning", "wrong-interpreter", _NOT_BASH, "Write `export NAME=VALUE`."),
     (
         r"(?:source |\. )?\S*(?:Scripts/?activate\S*|/activate\.(?:csh|fish|bat|ps1))$",
@@ -134,4 +142,4 @@ def paths(job: Job) -> Iterator[Finding]:
         for word in command.words[1:] if command.words[0].text == "export" else ():
             if not word.redirect and re.match(r"[/\d]|\$\{?[A-Z_]*PATH\}?=", word.bare or word.text):
                 message = "export takes NAME=VALUE, with no $ before the name and no space in the value."
-                yield found("error", "shell-syntax", word.line, message, "Take the $ or the space out.")
+                yield found("error", "shell-syntax", word.line, message, "Remove the $ or the space.")

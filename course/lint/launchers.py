@@ -49,7 +49,7 @@ def steps(job: Job) -> Iterator[Finding]:
     calls_script = any(command.name in ("bash", "sh") or command.name.endswith(".sh") for command in job.commands)
     if python and not (has_launcher or calls_script) and python.position(*_TORCHRUN) is None:
         if (job.nodes or 1) > 1:
-            message = f"The job has {job.nodes} nodes, and without srun its commands run on the first alone."
+            message = f"The job has {job.nodes} nodes, and without srun its commands run only on the first node."
             yield found("warning", "idle-nodes", python.line, message, "Start it with srun, or ask for one node.")
         elif job.asked.tasks > 1:
             message = f"The job has {job.asked.tasks} tasks, and without srun it runs one copy of the program."
@@ -73,8 +73,8 @@ def _step(job: Job, command: Command, step: list[str]) -> Iterator[Finding]:
         ("GPUs a node", gpus.rpartition(":")[2], shared and job.nodes and asked.gpus),
     ):
         if held and (_number(wanted) or 0) > held:
-            message = f"srun asks for {wanted} {what}, and the job has room for {held}."
-            yield found("warning", "step-too-large", command.line, message, "Leave the count to the directives.")
+            message = f"srun asks for {wanted} {what}, and the job has only {held}."
+            yield found("warning", "step-too-large", command.line, message, "Set this number only in the directives.")
     if not step and asked.tasks > asked.gpus == 1 and re.fullmatch(r"python[\d.]*", "".join(command.argv[1:2])):
         message = f"srun starts {asked.tasks} copies of the program, which share one GPU."
         yield found("note", "task-count", command.line, message, "For one program's cores, use --cpus-per-task.")
@@ -110,8 +110,10 @@ def _launch(job: Job, command: Command, name: str, argv: list[str]) -> Iterator[
         wrapped = command.name not in (name, "python", "python3", "singularity", "apptainer")
         by_hand = any(c.position("srun", "ssh", "pdsh", "mpirun") is not None for c in job.commands[:1000])
         if (job.nodes or 1) > 1 and not (wrapped or by_hand):
-            message = f"Without srun, {name} starts on the first of the {job.nodes} nodes alone."
-            yield found("warning", "idle-nodes", line, message, f"Write srun before {name}, with one task a node.")
+            message = f"Without srun, {name} starts only on the first of the {job.nodes} nodes."
+            yield found(
+                "warning", "idle-nodes", line, message, f"Write srun before {name}, with one task on each node."
+            )
         return
     if any(word.startswith("$") for word in step) or option(step, "-N", "--nodes", "-w", "--nodelist") is not None:
         return  # a step of its own shape
@@ -139,7 +141,9 @@ def _launch(job: Job, command: Command, name: str, argv: list[str]) -> Iterator[
 
 def _loopback(line: int) -> Finding:
     fix = 'Point them all at one node: $(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)'
-    return found("warning", "rendezvous", line, "Each node looks for the others on itself, so they never meet.", fix)
+    return found(
+        "warning", "rendezvous", line, "Each node connects to its own address, so the nodes never find each other.", fix
+    )
 
 
 def containers(job: Job) -> Iterator[Finding]:
@@ -174,5 +178,7 @@ def visible_devices(job: Job) -> Iterator[Finding]:
         if re.fullmatch(r"|-1|[0-9]{1,3}(?:,[0-9]{1,3})*", value):
             highest = max(int(index or 0) for index in value.split(","))
             beyond = job.nodes and not job.script.find("exclusive") and 0 < job.asked.gpus <= highest
-            message = "Slurm has set CUDA_VISIBLE_DEVICES to the job's own GPUs. This may name others, or none."
+            message = (
+                "Slurm has set CUDA_VISIBLE_DEVICES to the job's own GPUs. This line may select other GPUs, or no GPU."
+            )
             yield found("warning" if beyond else "note", "visible-devices", command.line, message, "Leave it to Slurm.")

@@ -56,7 +56,7 @@ def _character(line: int, character: str, certain: bool) -> Finding:
         if _REPLACEMENTS[character]
         else "Delete it, or type the line again."
     )
-    message = f"This line has the character {name}, which neither sbatch nor the shell reads as it looks."
+    message = f"This line has the character {name}, which sbatch and the shell do not treat as a plain character."
     return found(error_if(certain), "pasted-character", line, message, fix)
 
 
@@ -65,14 +65,14 @@ def markup(job: Job) -> Iterator[Finding]:
         if not job.body.is_code(number) or not job.commands:
             continue
         if line.startswith("```"):
-            yield found("error", "pasted-markup", number, "This is a Markdown fence.", "Delete the line.")
+            yield found("error", "pasted-markup", number, "This marks a code block in Markdown.", "Delete the line.")
         elif _PROMPT.match(line):
             message = "The line begins with a terminal's prompt."
-            yield found("error", "pasted-markup", number, message, "Delete everything up to and with the $.")
+            yield found("error", "pasted-markup", number, message, "Delete the $ and everything before it.")
         elif line.startswith("<<<<<<< "):
             yield found("error", "pasted-markup", number, "This marks a conflict in git.", "Keep one of the versions.")
         elif entity := _ENTITY.search(re.split(r"""["'#]""", line, maxsplit=1)[0]):
-            fix = "Type the character that it stands for."
+            fix = "Type the character that it represents."
             yield found("error", "pasted-markup", number, f"{entity[0]} comes from a web page's source.", fix)
 
 

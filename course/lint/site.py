@@ -118,9 +118,11 @@ def _fit(job: Job, site: "Site", name: str) -> Iterator[Finding]:
         if share and amount > share * gpus:
             # A real node may have a little more than its GPUs' shares add up to.
             beyond_node = amount > share * node.gpus * (1 if site.is_practice else 2)
-            message = f"The job asks for {amount:g} {unit} a node. The share of {gpus} GPU(s) is {share * gpus}."
-            fix = f"Ask for at most {share * gpus}: more " + (
-                "than a node has cannot start." if beyond_node else "strands other GPUs, and may be billed as those."
+            message = f"The job asks for {amount:g} {unit} on each node. The share of {gpus} GPU(s) is {share * gpus}."
+            fix = f"Ask for at most {share * gpus}. " + (
+                "A job that asks for more than a node has cannot start."
+                if beyond_node
+                else "With more, other jobs cannot use the node's other GPUs, and you may be billed for them."
             )
             yield found(error_if(beyond_node), "site-share", script.line(*options), message, fix)
 
@@ -131,10 +133,10 @@ def _gpus(job: Job, site: "Site", name: str) -> Iterator[Finding]:
     each = job.asked.gpus if job.nodes or script.number("gres") or script.number("gpus-per-node") else 0
     total = script.number("gpus") or each * job.asked.nodes
     if each > node.gpus and not node.uneven:
-        message = f"The job asks for {each} GPUs a node, and a node of {name} has {node.gpus}."
+        message = f"The job asks for {each} GPUs on each node, and a node of {name} has {node.gpus}."
         yield found("error", "site-gpus", line, message, f"Write {site.gpu_request(node.gpus, name)}, and add nodes.")
     elif partition.max_gpus and total > partition.max_gpus:
-        message = f"The job asks for {total:g} GPUs, and partition {name} allows a job {partition.max_gpus}."
+        message = f"The job asks for {total:g} GPUs, and partition {name} allows {partition.max_gpus} for one job."
         yield found("error", "site-gpus", line, message, "Ask for fewer, or use another partition.")
     elif job.understood and not job.has_gpus and partition.gpu_required:
         message = f"Partition {name} refuses a job that asks for no GPU."
@@ -162,5 +164,5 @@ def _gpus(job: Job, site: "Site", name: str) -> Iterator[Finding]:
     wrong = {"amd": {"--nv", "nvidia-smi"}, "nvidia": {"--rocm", "rocm-smi"}}.get(node.gpu_vendor or "", set())
     for command in job.commands:
         if command.position(*wrong) is not None:
-            message = f"{min(wrong & {w.rpartition('/')[2] for w in command.argv})} is for another maker's GPUs."
+            message = f"{min(wrong & {w.rpartition('/')[2] for w in command.argv})} is for the GPUs of another vendor."
             yield found("warning", "site-gpus", command.line, message, f"The GPUs here are {node.gpu_model}.")

@@ -37,7 +37,11 @@ def rules(job: Job) -> Iterator[Finding]:
     if (comments is None or any(code == _CANNOT_PARSE for _, code, _ in comments)) and (refusal := _bash(text)):
         line, message = refusal
         causes = sorted((code in (1072, 1073), at, said) for at, code, said in comments or () if code != 1009)
-        line, fix = causes[0][1:] if causes else (line, "Look for an open quote, or a missing fi or done, up to here.")
+        line, fix = (
+            causes[0][1:]
+            if causes
+            else (line, "Look for an unclosed quote, or a missing fi or done, on this line or above it.")
+        )
         yield found("error", "shell-syntax", min(line, len(job.lines)), f"bash cannot read the script: {message}.", fix)
 
 

@@ -121,7 +121,9 @@ class _Client(NotebookClient):
         results.note(self.nb, metrics=metrics or {})
         self.too_many_metrics = metrics is None
         if others:
-            self._log.add("", f"These are not single values, so they are no metrics: {', '.join(others)[:500]}\n")
+            self._log.add(
+                "", f"These are not single values, so they are not kept as metrics: {', '.join(others)[:500]}\n"
+            )
         await self._ask(f"{MODULE}.finish()")
 
     async def _execute(self, cell: NotebookNode, cell_index: int, *args: Any, **kwargs: Any) -> None:

@@ -30,7 +30,7 @@ def read(path: Path) -> NotebookNode:
     ) as error:
         cause = error.__cause__ if isinstance(error.__cause__, json.JSONDecodeError) else error
         raise CourseError(
-            f"{path} is not a valid notebook: {(str(cause) or 'its version is odd').splitlines()[0][:200]}"
+            f"{path} is not a valid notebook: {(str(cause) or 'its version is not known').splitlines()[0][:200]}"
         ) from None
 
 

@@ -50,7 +50,7 @@ class Tail:
     """The latest outputs of a cell that has passed its limit. Its result is there, and not at its start."""
 
     def __init__(self, outputs: list[NotebookNode]) -> None:
-        note = f"\n[This cell's output passed {START_LIMIT:,} characters, so a part may be left out here.]\n"
+        note = f"\n[This cell's output is over {START_LIMIT:,} characters, so a part may be left out here.]\n"
         outputs.append(new_output("stream", name="stderr", text=note))
         self._start, self._size = len(outputs), 0
         self._latest: deque[NotebookNode] = deque()

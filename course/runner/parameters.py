@@ -50,8 +50,8 @@ def defaults(notebook: NotebookNode) -> dict[str, Default]:
     """The names that the cells tagged `parameters` assign."""
     if not (cells := _tagged(notebook, "parameters")):
         raise CourseError(
-            "The notebook has no cell tagged `parameters`, so its own values would silently win. "
-            "In JupyterLab, add that tag to the cell with the defaults (the cogs in the right sidebar)."
+            "The notebook has no cell tagged `parameters`, so its own values would replace yours, with no warning. "
+            "In JupyterLab, add that tag to the cell with the defaults (the gear icon in the right sidebar)."
         )
     found: dict[str, Default] = {}
     for statement in (statement for cell in cells for statement in _parse(cell)[1]):

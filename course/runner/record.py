@@ -43,7 +43,7 @@ class Record(NotebookExecutionManager):
         began = time.monotonic()
         error = self._write(running=True)
         if error and not self._failing:
-            self._say(f"Cannot save {self._path} now: {error.strerror}. The run goes on, and will try again.\n")
+            self._say(f"Cannot save {self._path} now: {error.strerror}. The run continues, and will try again.\n")
         self._changed = self._failing = bool(error)
         # A large notebook is saved less often, so that saving stays under a tenth of the run.
         self._due = began + max(SAVE_SECONDS, 10 * (time.monotonic() - began))

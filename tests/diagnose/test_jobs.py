@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from course.diagnose.jobs import of_job
+from course.diagnose.jobs import after_failure, of_job
 from course.slurm.client import Slurm
 from course.slurm.job import Job
 from course.slurm.submission import sbatch
@@ -40,6 +40,56 @@ def test_a_real_unknown_module_is_the_cause_though_the_job_completed(ended):
     assert (found.cause, found.job["state"]) == ("module-not-found", "COMPLETED")
     assert "set -e" in found.explanation
     assert "reviews/9" in found.evidence
+
+
+def test_a_failure_that_a_pipeline_hides_is_shown_after_the_job(slurm):
+    hiding, healthy = start(slurm, "set -e\npython3 -c 'import reviews' | tee kept"), start(slurm, "echo fine | cat")
+    said = " ".join(after_failure(slurm, hiding.id, hiding.wait(120), None).split())
+    assert said.startswith("The exit status was 0")
+    assert "[python-import]" in said
+    assert "set -o pipefail" in said
+    assert after_failure(slurm, healthy.id, healthy.wait(120), None) == ""
+
+
+@pytest.mark.parametrize(
+    ("lines", "blamed"),
+    [
+        ('cd "$(dirname "$0")"\npython3 length.py', True),
+        ('cd "$(dirname "${BASH_SOURCE[0]}")"\ncat review.txt', True),
+        ('cd "$(dirname "$0")"\ncat /absent/review.txt', False),
+        ('# cd "$(dirname "$0")"\ncat review.txt', False),
+    ],
+)
+def test_a_script_that_looks_beside_itself_is_told_of_slurms_copy(ended, lines, blamed):
+    found = ended(lines)
+    assert (found.cause, "copy of the script" in found.explanation) == ("file-not-found", blamed)
+
+
+@pytest.mark.parametrize(("command", "blamed"), [("bash", True), ("source", False)])
+def test_an_environment_that_was_activated_in_another_shell(ended, command, blamed):
+    Path("env/bin").mkdir(parents=True)
+    Path("env/bin/activate").touch()
+    found = ended(f"{command} env/bin/activate\npython3 -c 'import reviews'")
+    assert found.cause == "python-import"
+    assert ("`source env/bin/activate`" in found.fix, "pip install" in found.fix) == (blamed, not blamed)
+
+
+@pytest.mark.parametrize(
+    ("written", "limit", "told"), [("00:20", "00:01:00", True), ("00:20", "02:00:00", False), ("1", "00:01:00", False)]
+)
+def test_a_time_limit_of_two_fields_is_spelt_out(tmp_path, written, limit, told):
+    """A script answers for Slurm, because a real job would take over a minute."""
+    put_on_path(tmp_path / "bin", "scontrol", "echo Invalid job id specified >&2; exit 1")
+    answers = f"""case "$*" in
+        *--batch-script*) printf '#!/bin/bash\\n#SBATCH --time={written}\\nsleep 9999\\n';;
+        *=JobID,UID*) echo '71|0|TIMEOUT|{limit}|{limit}|cpu=2,mem=1024M,node=1|00:04.418||';;
+        *=State,*) echo 'TIMEOUT|{limit}|{limit}|node1|0:0';;
+        *) exit 1;;
+    esac"""
+    put_on_path(tmp_path / "bin", "sacct", answers)
+    found = of_job(Slurm("centre", os.environ), "71")
+    assert (found.cause, "20 seconds" in found.explanation) == ("time-limit", told)
+    assert ("--time=00:20:00" in found.fix) == told
 
 
 def test_a_job_that_asked_for_no_gpu_is_told_how_to_at_this_site(ended):
@@ -82,7 +132,7 @@ def test_a_waiting_job_says_why(slurm):
     hog = start(slurm, "sleep 300", "--nodes=2", "--exclusive")
     hog.wait(120, until_running=True)
     for option, reason, words in [
-        ("--nodes=2", "Resources", "to come free"),
+        ("--nodes=2", "Resources", "come free"),
         ("--hold", "JobHeldUser", "scontrol release"),
         (f"--dependency=afterok:{hog.id}", "Dependency", "waits for another job"),
     ]:

@@ -78,7 +78,7 @@ def test_a_wrong_profile_is_reported(cluster):
         ("torch", CU130 | {"result": 512}, {"placeholders": False}, "driver first"),
         ("torch", CU130 | NO_CODE | {"capability": [7, 0]}, V100, "cu126"),
         ("torch", CU130 | NO_CODE | {"capability": [12, 0]}, V100, "cu130"),
-        ("torch", CU130 | {"gpu": "GPU", "result": 0}, V100, "do not fit"),
+        ("torch", CU130 | {"gpu": "GPU", "result": 0}, V100, "do not match"),
         ("torch", {"error": "No module named 'torch'"}, V100, "`torch` extra"),
         ("tensorflow", CU130 | {"cuda": True, "result": 512}, V100, "and-cuda"),
     ],
