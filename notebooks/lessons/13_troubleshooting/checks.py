@@ -61,10 +61,10 @@ def _run_length(job: JobScript) -> tuple[Ran, bool]:
 
 @exercise("The letter after the number is its unit: K, M, G or T.")
 def length_job(answer: Any, site: Site) -> None:
+    if re.search(r"(?mi)^#SBATCH [^#\n]*--mem[= ]8000GB?\b", text(answer, _LINES)):
+        raise Untouched(f"{_AS_BEFORE} No node has 8,000 gigabytes.")
     with _job(answer, site) as job:
-        if (memory := job.asked.memory_mb or 0) == 8000 * 1024:
-            raise Untouched(f"{_AS_BEFORE} No node has 8,000 gigabytes.")
-        if not 7600 <= memory <= 8192:  # however a gigabyte is counted
+        if not 7600 <= (memory := job.asked.memory_mb or 0) <= 8192:  # 8G is right too
             raise Wrong(f"The job asks for {memory:,} MB, and should ask for 8,000 MB. Check the number and its unit.")
         ran, started = _run_length(job)
         ran.must_succeed()
