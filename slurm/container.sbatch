@@ -46,7 +46,7 @@ container=(
     "$image"
 )
 
-# Fail here, in the container's own words, if the image is missing or cannot be a kernel.
+# Fail here, with the container's own error message, if the image is missing or cannot run a kernel.
 "${container[@]}" "$python" -c 'import importlib.util, sys
 importlib.util.find_spec("ipykernel") or sys.exit(sys.executable + " in the container has no ipykernel.")'
 

@@ -33,7 +33,7 @@ certificate=$HOME/.jupyter/certificate-$SLURM_JOB_ID.pem
 trap 'rm -rf "$JUPYTER_TOKEN_FILE" "$JUPYTER_RUNTIME_DIR" "$certificate"' EXIT
 od -An -N24 -tx1 /dev/urandom | tr -d ' \n' >"$JUPYTER_TOKEN_FILE"
 export JUPYTER_TOKEN_FILE JUPYTER_RUNTIME_DIR
-unset JUPYTER_TOKEN XDG_RUNTIME_DIR # the first would win over the file; the second exists only on the login node
+unset JUPYTER_TOKEN XDG_RUNTIME_DIR # the first would override the file; the second exists only on the login node
 
 # The tunnel ends at the login node. HTTPS encrypts the rest of the way, and needs no ssh to this node.
 key=$JUPYTER_RUNTIME_DIR/key.pem
@@ -50,6 +50,6 @@ cat <<END
 5. When you have finished, give the GPU back:              scancel $SLURM_JOB_ID
 END
 
-# Its warnings quote addresses, which may hold the token.
+# Its warnings quote addresses, which may contain the token.
 "${jupyter[@]}" lab --no-browser --ip="$node" --port="$port" --port-retries=0 --log-level=ERROR \
     --certfile="$certificate" --keyfile="$key" --KernelManager.transport=ipc --ServerApp.allow_remote_access=True "$@"

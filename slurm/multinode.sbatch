@@ -42,7 +42,7 @@ MASTER_PORT=$("${python[@]}" -c 'import socket; s = socket.socket(); s.bind(("",
 export OMP_NUM_THREADS=${SLURM_CPUS_PER_TASK:-1}
 
 # Run a command, and pass Slurm's signals on to it. Slurm signals only the process that it started, and a shell
-# script that is in the way, such as some centres' `python`, would die of them. So they go past every shell.
+# script in between, such as some centres' `python`, would be killed by them. So this sends them past every shell.
 # shellcheck disable=SC2016
 with_signals='(trap "" USR1; exec "$@") <&0 &
 program=$!
@@ -76,12 +76,12 @@ status=$?
 case $status:$RANK in 75:0) echo yes >"$SAVED" ;; 75:*) status=0 ;; esac
 exit $status'
 
-unset SLURM_EXPORT_ENV # or, at some centres, srun would pass on none of the above
+unset SLURM_EXPORT_ENV # or, at some centres, srun would not pass on the variables above
 trap exit TERM # at a pre-emption or a scancel, wait for the program to end, and then stop
 status=0
 srun --kill-on-bad-exit=1 --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" bash -c "$as_rank" task "${python[@]}" -u "$@" || status=$?
 if [ -s "$SAVED" ] && [ "${SLURM_RESTART_COUNT:-0}" -lt 10 ]; then # it has saved its work
-    # In an array, the job's id alone may stand for all its tasks.
+    # In an array, the job's id alone may mean all its tasks.
     scontrol requeue "${SLURM_ARRAY_JOB_ID:-$SLURM_JOB_ID}${SLURM_ARRAY_TASK_ID:+_$SLURM_ARRAY_TASK_ID}"
 fi
 exit "$status"

@@ -1,6 +1,7 @@
 """The source of a notebook's functions and classes, with all that they use, so that a job can import them."""
 
 import ast
+import builtins
 import dis
 import inspect
 import linecache
@@ -78,7 +79,7 @@ class _Module:
         self._named.update(made)
         variables, code = function.__globals__, compile(ast.Module([statement], []), "", "exec")
         for used in _global_names(code):
-            if used in variables and not used.startswith("__"):
+            if used in variables and not used.startswith("__") and not _stands_for_builtin(used, variables[used]):
                 self.define(used, variables[used], used_by=f"`{made[0]}`")
         for node in ast.walk(statement):  # `import concurrent` does not import concurrent.futures
             path = ast.unparse(node) if isinstance(node, ast.Attribute) else ""
@@ -98,6 +99,12 @@ def _stored(statement: ast.stmt | None) -> list[str]:
 def _global_names(code: CodeType) -> list[str]:
     own = [step.argval for step in dis.get_instructions(code) if step.opname in ("LOAD_GLOBAL", "LOAD_NAME")]
     return own + [name for inner in code.co_consts if isinstance(inner, CodeType) for name in _global_names(inner)]
+
+
+def _stands_for_builtin(name: str, value: Any) -> bool:
+    """IPython puts its own `open` and `exit` among a notebook's variables."""
+    home = getattr(value, "__globals__", {}).get("__name__") or type(value).__module__
+    return hasattr(builtins, name) and home.startswith("IPython")
 
 
 def _is_local(module: ModuleType) -> bool:

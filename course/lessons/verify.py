@@ -166,7 +166,10 @@ def _try_mutants(lesson: Lesson, exercise: Exercise, variables: dict[str, Any], 
     for source, change in mutants.of(starter.source, solution.source):
         signal.setitimer(signal.ITIMER_REAL, MUTANT_SECONDS, 1)  # a changed loop may never end
         with suppress(Exception, SystemExit):
-            exec(_python(from_dict({**solution, "source": source})), names := dict(variables))
+            exec(
+                _python(from_dict({**solution, "source": source})),
+                names := {k: v for k, v in variables.items() if k != exercise.answer},
+            )
             report.mutants += 1
             if evaluate(exercise, names[exercise.answer], site).status == "passed":
                 report.notes.append(f"{exercise.id} also passes with {change}.")

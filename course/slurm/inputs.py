@@ -14,7 +14,9 @@ MAX_CODE = 1 << 20
 _SHELL = (".sh", ".sbatch")
 _DATA = (".csv", ".tsv", ".txt", ".json", ".jsonl", ".yaml", ".yml", ".toml", ".py", ".h", ".cuh", *_SHELL)
 _WORD = re.compile(r""""([^"\n]*)"|'([^'\n]*)'|([^\s"'=;|&<>()]+)""")
-_OUTPUT = re.compile(r"""(?:>>?|\btee(?: -a)?|(?<!\S)(?:-o|--out[\w-]*|--error))[ =]*("[^"\n]*"|'[^'\n]*'|[^\s;|&)]+)""")
+_OUTPUT = re.compile(
+    r"""(?:>>?|\btee(?: -a)?|(?<!\S)(?:-o|--out[\w-]*|--error))[ =]*("[^"\n]*"|'[^'\n]*'|[^\s;|&)]+)"""
+)
 _IMPORT = re.compile(r"(?m)^\s*(?:from|import) +([\w., ]+)")
 
 
@@ -53,8 +55,8 @@ def digest(path: Path) -> str:
 def _named(shell: str) -> list[str]:
     """The words of shell code, without those that it writes to. `python -m NAME` names NAME.py."""
     code = re.sub(r"(?m)^\s*#.*", "", shell)
-    written = {found.strip("\"'") for found in _OUTPUT.findall(code)}
-    words = [word for groups in _WORD.findall(code) if (word := "".join(groups)) not in written]
+    written = {os.path.normpath(found.strip("\"'")) for found in _OUTPUT.findall(code)}
+    words = [word for groups in _WORD.findall(code) if os.path.normpath(word := "".join(groups)) not in written]
     words += [f"{name.replace('.', '/')}.py" for name in re.findall(r"-m ([\w.]+)", code)]
     return [os.path.expandvars(re.sub(r"\$\{?(SLURM_SUBMIT_DIR|PWD)\}?", ".", word)) for word in words]
 

@@ -183,7 +183,9 @@ def report(run: Run, pairs: Counter[tuple[int, int]], labels: list[str]) -> dict
 
 def train(args: argparse.Namespace, ranks: Ranks, run: Run) -> None:
     examples, held_out = ranks.from_first(lambda: read_examples(args))
-    labels = sorted({label for _, label in examples + held_out}, key=in_order)
+    labels = sorted(counts := Counter(label for _, label in examples + held_out), key=in_order)
+    if rare := [label for label in labels if counts[label] < 3]:
+        print(f"{len(rare):,} label(s) have under 3 examples, and may be typing mistakes: {rare[:10]}")
     require(1 < len(labels) <= MAX_LABELS, f"The data has {len(labels):,} label(s), and needs 2 to {MAX_LABELS:,}.")
     name, pixels = args.model or ENCODER, None
     if args.data.is_dir():

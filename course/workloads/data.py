@@ -205,10 +205,15 @@ def read(args: argparse.Namespace, *more: str, convert: Callable[[Any], str] = a
     return found
 
 
-def texts(args: argparse.Namespace, run: Run) -> list[list[str]]:
+def words(text: str) -> bytes:
+    """The same for texts that differ only in letter case and spacing."""
+    return hashlib.sha256(" ".join(found).encode()).digest() if (found := text.casefold().split()) else b""
+
+
+def texts(args: argparse.Namespace, run: Run, key: Callable[[str], bytes] = words) -> list[list[str]]:
     """The texts to train a language model on, and those to hold out. The IMDb reviews have HTML's line breaks."""
     line_break = "<br />" if run.record["data"]["source"].startswith("IMDb reviews") else "\n"
-    parts = split([(text, "") for (text,) in read(args)], args.held_out, args.seed)
+    parts = split([(text, "") for (text,) in read(args)], args.held_out, args.seed, key)
     return [[text.replace(line_break, "\n") for text, _ in part] for part in parts]
 
 
@@ -220,11 +225,6 @@ def labelled(args: argparse.Namespace) -> list[Example]:
             found.append((text, spellings.setdefault(label.casefold(), label)))
     say_left_out(len(every) - len(found), len(every), "have no label")
     return found
-
-
-def words(text: str) -> bytes:
-    """The same for texts that differ only in letter case and spacing."""
-    return hashlib.sha256(" ".join(found).encode()).digest() if (found := text.casefold().split()) else b""
 
 
 def split(examples: list[Example], held_out: int, seed: int, key: Any = words) -> list[list[Example]]:

@@ -185,7 +185,8 @@ def shape(args: argparse.Namespace, step: int, steps: int) -> tuple[int, int, An
 
 def prepare(args: argparse.Namespace, run: Run) -> tuple[Any, ...]:
     """The vocabulary, and the tokens to train on and to hold out."""
-    texts, held_out_texts = data.texts(args, run)
+    # Texts that differ only in HTML's line breaks are duplicates too.
+    texts, held_out_texts = data.texts(args, run, key=lambda text: data.words(text.replace("<br />", " ")))
     taken = 1 + bisect.bisect(list(itertools.accumulate(map(len, texts))), 1e6 * (args.characters or math.inf))
     data.say_left_out(max(0, len(texts) - taken), len(texts), "do not fit into --size or --characters")
     if run.checkpoint:

@@ -7,6 +7,7 @@ import json
 import math
 import os
 import shutil
+import socket
 import subprocess
 import sys
 import threading
@@ -103,7 +104,7 @@ class Run:
         job = os.environ.get("SLURM_JOB_ID")
         settings = {name: value for name, value in vars(args).items() if name not in ("data", "out")}
         versions = {name: sys.modules[name].__version__ for name in FRAMEWORKS if sys.modules.get(name)}
-        self.record: dict[str, Any] = {"format": 1, "workload": workload, "job_id": job, "host": os.uname().nodename}
+        self.record: dict[str, Any] = {"format": 1, "workload": workload, "job_id": job, "host": socket.gethostname()}
         self.record |= {"started": time.strftime("%FT%T%z"), "versions": {"python": sys.version.split()[0]} | versions}
         self.record |= {"seed": args.seed, "data": describe(args.data) if vars(args).get("data") else {}, **facts}
         self.record |= {"settings": settings, "asked": {name: settings[name] for name in settings if name not in FREE}}

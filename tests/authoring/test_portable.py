@@ -24,12 +24,14 @@ def cells(monkeypatch):
 
 def test_an_answer_takes_what_it_uses_from_other_cells_and_nothing_else(cells):
     names = cells(
-        "import math, functools, concurrent.futures\nimport os.path as p\nfrom pathlib import Path\nfrom math import floor as down",
+        "import math, functools, concurrent.futures\nimport os.path as p",
+        "from pathlib import Path\nfrom math import floor as down",
         "SCALE = {'a': (2, 0.5)}\nHOME = Path('a b')\n%env A=1\nraise_if_copied = object()",
-        "class Half:\n    def of(self, x):\n        return x * SCALE['a'][1]\n\n@functools.cache\ndef even(n):\n    return n == 0 or odd(n - 1)",
-        "odd = lambda n: n != 0 and even(n - 1)",
-        "def mine(x, up=math.ceil):\n    concurrent.futures.Future\n"
-        "    return [up(Half().of(x)), down(1.5), even(x), p.basename(HOME), Path('c').name]\nprint(mine(3))\nanswer = mine",
+        "class Half:\n    def of(self, x):\n        return x * SCALE['a'][1]",
+        "@functools.cache\ndef even(n):\n    return n == 0 or odd(n - 1)\n\nodd = lambda n: n != 0 and even(n - 1)",
+        "def mine(x, up=math.ceil):\n    concurrent.futures.Future, open, exit\n"
+        "    return [up(Half().of(x)), down(1.5), even(x), p.basename(HOME), Path('c').name]\n"
+        "print(mine(3))\nanswer = mine",
     )
     Path("parts.py").write_text(text := course.source(answer=names["answer"]))
     shown = subprocess.check_output([sys.executable, "-c", "from parts import answer; print(answer(3))"], text=True)

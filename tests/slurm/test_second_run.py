@@ -25,9 +25,8 @@ def test_inputs_are_what_a_script_names_and_imports_and_not_what_it_writes(monke
     Path("folder").mkdir()
     Path("folder/a.bin").touch()
     monkeypatch.setenv("OWN", "own.csv")
-    script = (
-        '# note.txt\npython "$SLURM_SUBMIT_DIR/train.py" --out=scores.csv old.out >result.txt; python -m mod "$OWN"'
-    )
+    script = '# note.txt\npython "$SLURM_SUBMIT_DIR/train.py" --out=scores.csv old.out >result.txt'
+    script += '; cat ./result.txt; python -m mod "$OWN"'
     found = inputs.fingerprints(Path.cwd(), script, ["my data.csv"], also=["folder"])
     assert set(found) == {
         "train.py",

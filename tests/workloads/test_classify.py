@@ -36,6 +36,13 @@ def test_three_labels_of_text_become_a_model_that_score_and_transformers_apply(c
     assert [row["score"] for row in plain] == pytest.approx([row["probability"] for row in found[:3]], abs=0.001)
 
 
+def test_a_label_that_may_be_a_typing_mistake_is_named(capsys):
+    words = tiny.command("texts")
+    Path("tickets.csv").write_text(Path("tickets.csv").read_text() + "good good;Good.\n")
+    assert "Good." in tiny.train(*words).record["labels"]
+    assert "typing mistakes: ['Good.']" in capsys.readouterr().out
+
+
 def test_precision_and_recall_come_from_the_confusion_matrix():
     class Notes:
         folder, writes, update = Path(), True, (record := {}).update

@@ -155,6 +155,7 @@ srun -K1 -c $SLURM_CPUS_PER_TASK {site.python.launcher or ""} bash -c 'python -m
         *([('"$SLURM_GPUS_ON_NODE"', "gpu", "placeholders")] if site.on_practice else []),
         ("--rdzv-backend=c10d", "--node-rank=$SLURM_NODEID", "acts as the first node"),
         ("--rdzv-backend=c10d", "--standalone", "a separate model"),
+        ("port=$((", "export GLOO_SOCKET_IFNAME=lo\nport=$((", "only its own node"),
         ("$first:", "localhost:", "meet at 'localhost"),
         ("$first:", "$SLURM_JOB_NODELIST:", "one NODE:PORT"),
         (":$port", ":29500", "port from the job's id"),

@@ -308,6 +308,9 @@ def _meeting_place(job: JobScript, id: str) -> str:
     if len(places) > 1:
         raise Wrong(f"The nodes would connect to different addresses: {', '.join(sorted(places))}. All need the same.")
     _judge_srun(job, ran.calls("srun")[-1])
+    for name in ("NCCL_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME"):
+        if env.get(name) == "lo" and job.site.storage.shared:  # without shared files, the job has one node
+            raise Wrong(f"With {name}=lo, a rank can reach only its own node. That setting is for jobs on one node.")
     for name, value in job.site.network.items():
         if env.get(name) != value:
             raise Wrong(f"The ranks did not see {name} as {value}, so they may use a slow network. Is it exported?")

@@ -29,6 +29,7 @@ def blocks_for(solution, site):
     return [lambda n, threads: math.ceil(n / threads)], [
         (lambda n, threads: n // threads, "last 232 element(s)"),
         (lambda n, threads: n // threads + 1, "nothing to do"),
+        (lambda n, threads: round(n / threads + 0.5), "nothing to do"),
         (lambda n, threads: n / threads, "whole number"),
     ]
 
@@ -136,6 +137,7 @@ def cuda_script(solution, site):
         edited(old_nvcc, f"={arch}", "=native -o add add.cu || nvcc -arch=sm_52"),
         edited(old_nvcc, f"={arch}", "=native").replace("11.1.1", "11.6.0"),
     ], [
+        (edited(solution, f"-arch={arch}", "-arch=compute_70 -code=sm_70"), "no code for it"),
         (edited(old_nvcc, f"={arch}", "=native"), "too old to know the architecture native"),
         (edited(old_nvcc, f"={arch}", " sm_90"), "too old to know the architecture sm_90"),
         (re.sub(r"(?m)^module load.*\n", "", solution), "before the module"),

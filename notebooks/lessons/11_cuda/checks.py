@@ -114,7 +114,7 @@ def must_code(answer: Any, site: Site) -> None:
     "`//` rounds down. What can you add to n first, so that any remainder gives one more block?",
 )
 def blocks_for(answer: Any, site: Site) -> None:
-    for n, threads in ((1000, 256), (1024, 256), (1025, 256), (1, 32), (100, 7), (50_000_001, 1024)):
+    for n, threads in ((1000, 256), (1024, 256), (768, 256), (1025, 256), (1, 32), (100, 7), (50_000_001, 1024)):
         blocks = call(answer, n, threads)
         seen = f"blocks_for({n}, {threads}) gave {short(blocks)}"
         if not isinstance(blocks, numbers.Integral):
@@ -285,7 +285,9 @@ def _judge_build_and_run(job: JobScript, site: Site) -> None:
         raise Wrong(f"nvcc would refuse its options: {refusal}")
     for partition in (job.script.value("partition") or "").split(","):
         gpu = _capability(site.node_of(partition).gpu_model)
-        _judge_architectures(" ".join(["nvcc", *compiles[0].args]), gpu, "native" not in too_new)
+        known = any(word in site.node_of(partition).gpu_model for word in _CAPABILITIES)
+        for version in [gpu] if known else [gpu, 90]:  # a GPU that is not named may be a new one
+            _judge_architectures(" ".join(["nvcc", *compiles[0].args]), version, "native" not in too_new)
     if not (runs := ran.calls("fresh")):
         older = " It runs an older `add`. Name the new program with -o." if ran.calls("add") else ""
         raise Wrong(f"The script compiles the program, but does not then run it.{older}")
