@@ -55,6 +55,8 @@ class _Client(NotebookClient):
     ) -> None:
         super().__init__(record.nb, record_timing=False, **settings)
         self._record, self._given, self._deadline, self._relay, self._log = record, given, deadline, relay, log
+        # A lesson's cells are tagged raises-exception only so that JupyterLab gets past a skipped exercise.
+        self.force_raise_errors = "course" in record.nb.metadata
         self.iopub_timeout = 60  # nbclient's 4 s lose the end of a long output on a busy machine
         self._relaying = ExitStack()
         self.on_notebook_complete = lambda notebook: self._relaying.close()

@@ -52,7 +52,7 @@ def test_a_mixed_class_gets_what_check_would_say(tmp_path, packages):
             f"idle/{lesson.number}.ipynb": Work(lesson.number, solved=False),
             f"torn/{lesson.number}.ipynb": bytes(Work(lesson.number))[:-200],
         }
-    rows, said = grade(hand_in(tmp_path / "class", files), tmp_path / "out", "--timeout", 180)
+    rows, said = grade(hand_in(tmp_path / "class", files), tmp_path / "out", "--timeout", 180, "--optional", "all")
     assert "bubblewrap; forked kernels" in said
     assert {id: row["points"] for id, row in rows["good"].items()} == {
         id: exercise.points for lesson in LESSONS for id, exercise in lesson.exercises.items()

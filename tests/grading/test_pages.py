@@ -25,7 +25,7 @@ def test_the_pages_say_who_needs_what_and_fit_a_phone(monkeypatch):
         f"{LONG}/b.ipynb": Work("12", site="lumi"),
     }
     hand_in(Path("out"), {"changes.csv": b"participant,exercise,points,comment\nada,,,Come to the office hour\n"})
-    grade(hand_in(Path("class"), files), "out", "--lessons", "01,12")
+    grade(hand_in(Path("class"), files), "out", "--lessons", "01,12", "--optional", "all")
     monkeypatch.setenv("PLAYWRIGHT_NODEJS_PATH", str(REPOSITORY / ".tools/node"))
     shown = {}
     with sync_playwright() as playwright:

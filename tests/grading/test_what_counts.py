@@ -19,7 +19,10 @@ from tests.grading.classes import Work, grade, hand_in, lost, sheet, totals, zip
 from tests.lessons.rendered import CURRICULUM, LESSONS, find_lesson
 from tests.support import course
 
-FIRST, SECOND = "exercises/01_first_job.ipynb", "exercises/12_batch_notebooks.ipynb"  # 10 and 11 points
+FIRST, SECOND = (
+    "exercises/01_first_job.ipynb",
+    "exercises/12_batch_notebooks.ipynb",
+)  # 10 points, and 10 with 1 more optional
 ROSTER = "Student,ID,Work (1)\nPoints Possible,,100\nada,1,\nbo,2,\n"
 
 
@@ -51,7 +54,7 @@ def test_a_stray_notebook_does_not_lower_the_class_and_the_lessons_are_stated_on
     assert (done.returncode, Path("out/roster.csv").exists()) == (2, False)
     assert "01 (2), 12 (1). Run again with your own list, as in --lessons" in done.stderr
 
-    grade("drop", "out", "--lessons", "1,12", "--without", "12.gpu_hours")
+    grade("drop", "out", "--lessons", "1,12", "--without", "12.gpu_hours", "--optional", "12.tunnel_command")
     assert len(grade("drop", "out", "--lesson", "12")[0]["bo"]) == 6  # for this run only
     _, said = grade("drop", "out", "--roster", "roster.csv")
     assert (grades(), "0 to run" in said) == (["50", "100"], True)
@@ -87,7 +90,7 @@ def test_a_pair_of_files_is_marked_by_the_best_of_each_exercise():
 
 def test_a_notebook_that_could_not_be_packed_has_no_marks_until_it_is_handed_in():
     dropped("ada", {FIRST: Work(), SECOND: bytes(Work("12"))[:-100]})
-    rows, said = grade("drop", "out", "--lessons", "1,12")
+    rows, said = grade("drop", "out", "--lessons", "1,12", "--optional", "all")
     assert lost(rows["ada"]) == dict.fromkeys(find_lesson("12").exercises, "unreadable")
     assert (totals(Path("out")), "not valid JSON" in said) == ({"ada": ("10", "21", "no")}, True)
     workspace = hand_in(Path("workspace 0"), {SECOND: Work("12").answer("gpu_hours", "gpu_hours = ...")})

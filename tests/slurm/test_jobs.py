@@ -76,7 +76,7 @@ def test_a_waiting_job_is_explained_and_wait_can_time_out(slurm):
     submit(slurm, "#!/bin/bash\n#SBATCH -N2 --exclusive\nsleep 300\n", Path("hog.sh")).wait(60, until_running=True)
     job = submit(slurm, QUICK, FILE)
     eventually(lambda: job.status().reason == "Resources")
-    with pytest.raises(CourseError, match=r"still PENDING.*to come free"):
+    with pytest.raises(CourseError, match=r"still PENDING.*to become free"):
         job.wait(0.2)
 
 
