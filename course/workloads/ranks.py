@@ -176,7 +176,7 @@ class Learner:
             if step % max(1, count // 30) == 0 or not math.isfinite(loss):
                 run.report(step, loss=loss)
             if (due or stop) and step < count:
-                self._checkpoint(f"checkpoint-{step}", self.state())
+                self._checkpoint(step, self.state())
                 saved_at = time.monotonic()
                 if stop:
                     raise Stopped(
@@ -260,10 +260,11 @@ class Learner:
         self.optimizer.load_state_dict(state["optimizer"])
         self.scaler.load_state_dict(state["scaler"] or self.scaler.state_dict())
 
-    def _checkpoint(self, name: str, state: dict[str, Any]) -> None:
+    def _checkpoint(self, step: int, state: dict[str, Any]) -> None:
+        name = f"checkpoint-{step}"
         self.ranks.from_first(lambda: self.run.save(name, lambda folder: torch.save(state, folder / "state.pt")))
         self.run.remove_checkpoints(but=name)
-        print(f"{name} saved", flush=True)
+        print(f"step {step:>4}  checkpoint saved", flush=True)
 
     def speed(self, in_a_step: float) -> int:
         timed = self.seconds[1:] or self.seconds  # the first step also sets things up

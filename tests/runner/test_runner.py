@@ -119,7 +119,7 @@ def test_no_metric_is_dropped_without_a_word():
     engine.execute(notebook(f"metrics = {values}"), OUT, echo=said.append)
     others = {"text": "x" * 300, "val.loss": 1.5, "no": None}
     assert results.read(OUT)["metrics"] == {f"m{n}": n for n in range(500)} | others
-    assert "no metrics: curve" in said[-1]
+    assert "not kept as metrics: curve" in said[-1]
     assert "Save large results" in engine.execute(notebook("metrics = {'a': 'x' * 10**7}"), OUT).failure
 
 
