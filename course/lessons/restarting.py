@@ -16,7 +16,7 @@ Execute = Callable[[list[NotebookNode], Path], str | None]  # runs cells in a ne
 
 def by_section(notebook: NotebookNode, path: Path, run: Execute) -> str | None:
     """Each section runs in a new kernel, after all cells above it. `path` gets each cell as it first ran."""
-    cells, first_runs, failure = notebook.cells, [], None
+    cells, first_runs, failure = notebook.cells, list[NotebookNode](), None
     starts = [at for at, cell in enumerate(cells) if cell.cell_type == "markdown" and cell.source.startswith("## ")]
     for end in (*starts[1:], len(cells)):
         if failure or (end < len(cells) and not any(x.cell_type == "code" for x in cells[len(first_runs) : end])):

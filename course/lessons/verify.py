@@ -57,7 +57,7 @@ def verify_folder(folder: Path, site: Site, mutate: bool = False) -> Iterator[Re
 def verify(lesson: Lesson, site: Site, mutate: bool = False) -> Report:
     report = Report(lesson.name, exercises=len(lesson.exercises))
     with tempfile.TemporaryDirectory() as folder, chdir(folder), redirect_stdout(io.StringIO()):
-        starters, solutions = answers_in_cells(lesson, site, variables := {})
+        starters, solutions = answers_in_cells(lesson, site, variables := dict[str, Any]())
         examples = examples_of(lesson)
         for exercise in lesson.exercises.values():
             solution = solutions[exercise.answer]

@@ -144,9 +144,8 @@ def results(job: Job) -> SavedRun:
         print(f"Waiting for job {job.id}. Interrupting this cell does not stop the job.")
     status = job.wait()
     if status.state != "COMPLETED":
-        why = after_failure(
-            clusters.slurm_for(workspace := Workspace.find()), job.id, status, workspace and workspace.site
-        )
+        workspace = Workspace.find()
+        why = after_failure(clusters.slurm_for(workspace), job.id, status, workspace.site if workspace else None)
         raise CourseError(f"Job {job.id} ended as {status.state}. {why or status.explanation}\n\n{mask(job.tail(10))}")
     if (run := run_so_far(job)) is None:
         raise CourseError(

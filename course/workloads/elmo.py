@@ -148,7 +148,7 @@ def train(args: argparse.Namespace, ranks: Ranks, run: Run) -> None:
         own = held_out[ranks.rank :: ranks.size]
         (total,) = ranks.total(float(sum(learner.predict(summed_loss, [own]))) if len(own) else 0)
         run.report(step, eval_loss=(loss := total / (2 * held_out[:, 2:].numel())))
-        return loss
+        return float(loss)
 
     def save(folder: Path) -> None:
         torch.save(model.cpu().state_dict(), folder / "weights.pt")
